@@ -1,0 +1,1 @@
+"""What the tower and the decoder share: precision, norms, rotation and attention."""
