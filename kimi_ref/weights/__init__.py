@@ -1,0 +1,1 @@
+"""From `config.json` and checkpoints, or from a seed, to a model."""

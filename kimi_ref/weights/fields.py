@@ -1,0 +1,62 @@
+"""Typed access to a JSON object, with errors that name the file and the key."""
+
+import math
+from collections.abc import Mapping
+from typing import Any, NoReturn
+
+from kimi_ref.errors import InputError
+from kimi_ref.limits import check_limit
+
+REQUIRED: Any = object()
+
+
+class Fields:
+    """Each getter takes a default for an absent key; without one the key is required."""
+
+    def __init__(self, values: Mapping[str, Any], where: str) -> None:
+        self.values, self.where = values, where
+
+    def refuse(self, key: str, cause: str) -> NoReturn:
+        raise InputError(f"{self.where}{key}: {cause}")
+
+    def get(self, key: str, default: Any = REQUIRED) -> Any:
+        if key not in self.values and default is REQUIRED:
+            self.refuse(key, "missing, and it changes the maths")
+        return self.values.get(key, default)
+
+    def is_null(self, key: str, default: Any = REQUIRED) -> bool:
+        return self.get(key, default) is None
+
+    def section(self, key: str) -> "Fields":
+        if not isinstance(value := self.get(key), dict):
+            self.refuse(key, f"expected an object, got {value!r}")
+        return Fields(value, f"{self.where}{key}.")
+
+    def count(self, key: str, default: Any = REQUIRED, of: str = "channels", least: int = 1) -> int:
+        value = self.get(key, default)
+        if type(value) not in (int, float) or value % 1 != 0 or value < least:
+            self.refuse(key, f"expected a whole number of at least {least}, got {value!r}")
+        check_limit(f"{self.where}{key}", int(value), of)
+        return int(value)
+
+    def counts(self, key: str, default: Any = REQUIRED, of: str = "layers") -> tuple[int, ...]:
+        if not isinstance(values := self.get(key, default), list):
+            self.refuse(key, f"expected a list of whole numbers, got {values!r}")
+        return tuple(Fields({key: value}, self.where).count(key, of=of) for value in values)
+
+    def number(self, key: str, default: Any = REQUIRED, above: float = 0.0) -> float:
+        value = self.get(key, default)
+        if type(value) not in (int, float) or not max(above, -1e300) < value < 1e300:
+            bound = f" above {above:g}" if math.isfinite(above) else ""
+            self.refuse(key, f"expected a finite number{bound}, got {value!r}")
+        return float(value)
+
+    def one_of(self, key: str, *allowed: Any, default: Any = REQUIRED) -> Any:
+        if (value := self.get(key, default)) not in allowed:
+            self.refuse(
+                key, f"{value!r} is not supported; expected {' or '.join(map(repr, allowed))}"
+            )
+        return value
+
+    def flag(self, key: str, default: Any = REQUIRED) -> bool:
+        return bool(self.one_of(key, True, False, default=default))

@@ -1,0 +1,122 @@
+"""The quantised formats: how each is stored, and its exact decoding."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from kimi_ref.errors import InputError
+from kimi_ref.weights.fields import Fields
+
+__all__ = ["decode_fp8", "decode_int4", "decode_mxfp4"]
+
+Shape = tuple[int, ...]
+E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+
+
+class Header(NamedTuple):
+    shape: Shape
+    dtype: str  # as safetensors spells it
+
+
+@dataclass(frozen=True)
+class Blocking:
+    """How many weights share a scale."""
+
+    group: int = 32
+    block: tuple[int, int] = (128, 128)
+
+
+def stored_parts(kind: str, shape: Shape, blocking: Blocking) -> dict[str, Header]:
+    """The tensors that hold a quantised `weight` of this shape, by what follows that name."""
+    rows, columns = shape
+    groups = (rows, -(-columns // blocking.group))
+    if kind == "mxfp4":
+        return {"_packed": Header((rows, columns // 2), "U8"), "_scale": Header(groups, "U8")}
+    if kind == "int4":
+        return {
+            "_packed": Header((rows, -(-columns // 8)), "I32"),
+            "_scale": Header(groups, "BF16"),
+            "_shape": Header((2,), "I32"),
+        }
+    blocks = tuple(-(-size // side) for size, side in zip(shape, blocking.block, strict=True))
+    return {"": Header(shape, "F8_E4M3"), "_scale_inv": Header(blocks, "F32")}
+
+
+def stored_kind(name: str, headers: Mapping[str, Header]) -> str | None:
+    """A tensor's own keys say whether it is quantised: the configs' ignore lists are incomplete."""
+    if packed := headers.get(f"{name}_packed"):
+        return "int4" if packed.dtype == "I32" else "mxfp4"
+    if scale := headers.get(f"{name}_scale"):
+        return "mxfp4" if scale.dtype == "U8" else "int4"
+    plain = headers.get(name)
+    return "fp8" if f"{name}_scale_inv" in headers or (plain and plain.dtype == "F8_E4M3") else None
+
+
+def parse_blocking(document: Mapping[str, Any], where: str) -> Blocking:
+    """Read a config's `quantization_config`, and refuse by name what cannot be decoded."""
+    top = Fields(document, f"{where}: ")
+    owners = [top, top.section("text_config")] if "text_config" in document else [top]
+    for owner in owners:
+        owner.one_of("quantization", None, default=None)  # MLX's own formats
+        if owner.is_null("quantization_config", None):
+            continue
+        f = owner.section("quantization_config")
+        if f.one_of("quant_method", "fp8", "compressed-tensors") == "fp8":
+            f.one_of("fmt", "e4m3", default="e4m3")
+            if len(block := f.counts("weight_block_size")) != 2:
+                f.refuse("weight_block_size", f"expected two numbers, got {list(block)}")
+            return Blocking(block=(block[0], block[1]))
+        f.one_of("format", "pack-quantized", "mxfp4-pack-quantized")
+        groups, size = f.section("config_groups"), 32
+        for name in groups.values:
+            weights = groups.section(name).section("weights")
+            weights.one_of("num_bits", 4)
+            weights.one_of("symmetric", True, default=True)
+            weights.one_of("strategy", "group", default="group")
+            size = weights.count("group_size")
+        return Blocking(group=size)
+    return Blocking()
+
+
+def _finite(scale: Tensor) -> Tensor:
+    if not scale.isfinite().all():
+        raise InputError("a scale is not finite")
+    return scale
+
+
+def decode_mxfp4(packed: Tensor, scale: Tensor, dtype: torch.dtype = torch.float64) -> Tensor:
+    """packed uint8 [out, in / 2], low nibble first; scale uint8 [out, in / 32] -> [out, in]"""
+    if (scale == 255).any():
+        raise InputError("an MXFP4 scale is 255, which means NaN")
+    # Float16 cannot hold every scale, though it may hold the product.
+    work = torch.float32 if dtype == torch.float16 else dtype
+    codes = torch.tensor([*E2M1, *(-value for value in E2M1)], dtype=work, device=packed.device)
+    byte = torch.arange(256, device=packed.device)
+    pairs = torch.stack([codes[byte % 16], codes[byte // 16]], dim=1)
+    powers = torch.tensor([2.0 ** (n - 127) for n in range(255)], dtype=work, device=packed.device)
+    values = pairs.index_select(0, packed.flatten().int()).view(*scale.shape, -1)
+    return values.mul_(powers[scale.int()][..., None]).flatten(-2).to(dtype)
+
+
+def decode_int4(packed: Tensor, scale: Tensor, dtype: torch.dtype = torch.float64) -> Tensor:
+    """packed int32 [out, in / 8], low bits first, offset by 8; scale [out, groups] -> [out, in]"""
+    shifts = torch.arange(0, 32, 4, dtype=torch.int32, device=packed.device)
+    levels = ((packed[..., None] >> shifts) & 15).view(*scale.shape, -1) - 8
+    work = torch.promote_types(dtype, torch.float32)
+    return (levels.to(work) * _finite(scale).to(work)[..., None]).flatten(-2).to(dtype)
+
+
+def decode_fp8(
+    weight: Tensor,
+    scale: Tensor,
+    dtype: torch.dtype = torch.float64,
+    block: tuple[int, int] = (128, 128),
+) -> Tensor:
+    """weight e4m3 [out, in]; one scale per block, edge blocks being partial -> [out, in]"""
+    work = torch.promote_types(dtype, torch.float32)
+    row, column = (torch.arange(size, device=weight.device) for size in weight.shape)
+    factors = _finite(scale).to(work)[:, column // block[1]][row // block[0]]
+    return factors.mul_(weight.to(work)).to(dtype)
