@@ -1,0 +1,1 @@
+"""Real backends and exported graphs, each turned into traces for the judge."""

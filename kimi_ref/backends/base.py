@@ -1,0 +1,71 @@
+"""The interface behind which every backend runs."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import ClassVar
+
+from torch import Tensor
+
+from kimi_ref.errors import InputError
+from kimi_ref.model import Kimi
+
+__all__ = ["Backend", "Capabilities", "Options"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Capabilities:
+    """The inputs that a backend claims to take. Inputs are drawn within these."""
+
+    text: bool = True  # false for a tower on its own
+    images: bool = False
+    clips: bool = False
+    batches: bool = False
+    padding: bool = False
+    steps: bool = False  # prefill, then decode
+    max_tokens: int | None = None  # after media is inserted
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    precision: str | None = None  # to run in, where the backend can choose
+    names: Mapping[str, str] = field(default_factory=dict)  # a foreign graph's name -> ours
+
+
+class Backend(ABC):
+    """Importing a backend's module must not import the backend's own package."""
+
+    name: ClassVar[str]
+    packages: ClassVar[tuple[str, ...]]  # distributions it needs; the first gives its version
+    suffixes: ClassVar[tuple[str, ...]] = ()  # of the artifact files that it runs
+    releases: ClassVar[tuple[str, ...]] = ()  # that it implements; empty for any
+
+    capabilities: Capabilities
+    # Passed on to `diff`: what the backend does on purpose. Never a tolerance.
+    precision: str | Mapping[str, str] | None = None
+    declare: tuple[str, ...] = ()
+
+    def __init__(
+        self, model: Kimi, artifact: Path | None = None, options: Options | None = None
+    ) -> None:
+        """`model` is the golden model. Without an artifact, the backend gets its weights."""
+        self.model, self.artifact, self.options = model, artifact, options or Options()
+
+    @abstractmethod
+    def run(self, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Run on a trace's inputs, and return the taps under the golden model's names.
+
+        Placeholders arrive already repeated. With `step_lengths`, run those steps through the
+        backend's cache and join the taps along the tokens. Inputs that the backend changes or
+        adds, such as `logit_positions`, are returned too.
+        """
+
+    def weights(self) -> Mapping[str, Tensor] | None:
+        """The artifact's own weights by their released names, if they can be read back."""
+        return None
+
+    @classmethod
+    def write_checkpoint(cls, model: Kimi, folder: Path) -> None:
+        """Write the model's weights into a new folder, in the dialect that this backend loads."""
+        raise InputError(f"{cls.name}: has no checkpoint dialect; use `kimi-ref export`")

@@ -1,0 +1,78 @@
+"""Options that several commands share."""
+
+import argparse
+import json
+from typing import TYPE_CHECKING, Any
+
+from kimi_ref.errors import InputError
+from kimi_ref.settings import SETTINGS
+
+if TYPE_CHECKING:
+    from kimi_ref.model import Kimi
+
+EXIT_STATUS = {"pass": 0, "fail": 1, "inconclusive": 3}
+PRECISIONS = ("float64", "float32", "bfloat16", "float16")
+
+
+def add_source(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "source",
+        metavar="SOURCE",
+        help="a checkpoint folder, a Hugging Face repo id, or a preset such as kimi-k3-tiny",
+    )
+    parser.add_argument("--seed", type=int, default=0, help="of a preset's weights (default 0)")
+    parser.add_argument(
+        "--set",
+        action="append",
+        default=[],
+        metavar="NAME=VALUE",
+        help=f"match a backend's known departure: {', '.join(SETTINGS)}",
+    )
+
+
+def add_part(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--layers", metavar="0-3,7", help="only these decoder layers, from 0")
+    parser.add_argument("--only", choices=["vision", "text"], help="only this half of the model")
+    parser.add_argument("--device", default="cpu", help="where the golden model runs")
+
+
+def pairs(items: list[str], option: str) -> dict[str, str]:
+    """['a=1'] -> {'a': '1'}"""
+    for item in items:
+        if "=" not in item:
+            raise InputError(f"{option}: expected NAME=VALUE, got {item!r}")
+    return dict(item.split("=", 1) for item in items)
+
+
+def settings(args: argparse.Namespace) -> dict[str, Any]:
+    values: dict[str, Any] = {}
+    for name, text in pairs(args.set, "--set").items():
+        if name not in SETTINGS:
+            raise InputError(f"--set {name}: no such setting; there are {', '.join(SETTINGS)}")
+        try:
+            values[name] = (
+                text.lower() == "true" if text.lower() in ("true", "false") else float(text)
+            )
+        except ValueError:
+            raise InputError(f"--set {name}: {text!r} is not a number, true or false") from None
+    return values
+
+
+def load_model(args: argparse.Namespace, dtype: str = "float64") -> "Kimi":
+    import torch
+
+    from kimi_ref.weights.loader import load
+
+    return load(
+        args.source,
+        getattr(torch, dtype),
+        getattr(args, "device", "cpu"),
+        seed=args.seed,
+        layers=getattr(args, "layers", None),
+        only=getattr(args, "only", None),
+        **settings(args),
+    )
+
+
+def emit(args: argparse.Namespace, text: object, document: object) -> None:
+    print(json.dumps(document, indent=2, allow_nan=False) if args.json else text)

@@ -1,0 +1,1 @@
+"""Traces, the judge, diagnosis and reports."""

@@ -1,0 +1,42 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+quick = settings(
+    max_examples=15,
+    deadline=None,
+    derandomize=True,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.register_profile("quick", quick)
+settings.register_profile("thorough", quick, max_examples=300, derandomize=False)
+settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
+
+
+def pytest_addoption(parser):
+    parser.addoption("--slow", action="store_true", help="also run the tests marked slow")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--slow"):
+        config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("slow")])
+        items[:] = [item for item in items if not item.get_closest_marker("slow")]
+
+
+@pytest.fixture(scope="session")
+def recordings():
+    return Path(__file__).parent / "recordings"
+
+
+@pytest.fixture(scope="session")
+def released():
+    """Released configs, tensor tables and real K3 bytes: other people's data, kept outside."""
+    folder = Path(
+        os.environ.get("KIMI_REF_RELEASED", Path(__file__).parents[2] / "shared/released")
+    )
+    if not folder.is_dir():
+        pytest.skip("the released files are absent; point KIMI_REF_RELEASED at them")
+    return folder
