@@ -1,5 +1,20 @@
 """For kernel authors: Hypothesis strategies, and checks against the golden functions."""
 
+from kimi_ref.testing.calls import KernelMismatch
+from kimi_ref.testing.compare import assert_close
+from kimi_ref.testing.kernel_cases import KernelCase, cases, choices
+from kimi_ref.testing.mechanisms import golden
 from kimi_ref.testing.model_configs import configs, presets
+from kimi_ref.testing.search import check_kernel
 
-__all__ = ["configs", "presets"]
+__all__ = [
+    "KernelCase",
+    "KernelMismatch",
+    "assert_close",
+    "cases",
+    "check_kernel",
+    "choices",
+    "configs",
+    "golden",
+    "presets",
+]

@@ -1,0 +1,136 @@
+"""How far honest round-off can move each row of a function's results.
+
+Two kinds of run show it. The golden function in the kernel's precision gives what its own
+arithmetic costs. The golden function in float64, on inputs moved by a rounding, gives what any
+other order of arithmetic may cost: a row in which large terms cancel gets room that the others
+do not.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+
+from kimi_ref.common.precision import wide
+from kimi_ref.errors import InputError
+from kimi_ref.testing.calls import GRADIENT, Call, is_real
+from kimi_ref.testing.mechanisms.base import Mechanism
+
+MULTIPLE = 2.0  # of the largest honest error
+PROBES = 32  # runs on moved inputs, before a row is declared wrong
+TF32_EPS = 2.0**-10
+
+
+def rounding(dtype: torch.dtype, tf32: bool = False) -> float:
+    """One epsilon of a 16-bit type, or eight of a wider one, in which sums also accumulate."""
+    if tf32 and dtype == torch.float32:
+        return TF32_EPS
+    return torch.finfo(dtype).eps * (1 if dtype.itemsize < 4 else 8)
+
+
+def _widen(leaf: Any) -> Any:
+    if isinstance(leaf, torch.dtype) and leaf.is_floating_point:
+        return torch.float64
+    return leaf.double() if is_real(leaf) else leaf
+
+
+@dataclass
+class Budget:
+    """`call` holds the kernel's own inputs, on the CPU."""
+
+    mechanism: Mechanism
+    call: Call
+    backward: bool = False
+    tf32: bool = False
+
+    def __post_init__(self) -> None:
+        self.generator = torch.Generator().manual_seed(0)
+        self.honest = self.call.run(self.mechanism.golden, self.mechanism)
+        self.cotangents = None
+        if self.backward:
+            self.cotangents = {
+                name: torch.randn(x.shape, generator=self.generator, device="cpu").to(x.dtype)
+                for name, x in self.honest.items()
+                if is_real(x)
+            }
+            self.honest = self.call.run(self.mechanism.golden, self.mechanism, self.cotangents)
+        self.expected = self._in_float64(self.mechanism.golden, _widen)
+        for name, x in self.expected.items():
+            if is_real(x) and not x.isfinite().all():
+                raise InputError(f"{name}: the golden function is not finite on these inputs")
+
+    @cached_property
+    def precision(self) -> torch.dtype:
+        """The dtype that the call asks for, or else its narrowest float."""
+        leaves = tree_leaves((self.call.args, self.call.kwargs))
+        asked = [x for x in leaves if isinstance(x, torch.dtype) and x.is_floating_point]
+        held = [x.dtype for x in leaves if is_real(x) and x.dtype.itemsize > 1]
+        return max(asked or held or [torch.float32], key=rounding)
+
+    def rows(self, x: Tensor) -> Tensor:
+        return x[..., None] if self.mechanism.each_element or not x.ndim else x
+
+    def distance(self, name: str, x: Tensor) -> Tensor:
+        """Each row's L2 error. Infinite where `x` is not finite."""
+        error = self.rows(x.double() - self.expected[name]).norm(dim=-1)
+        return error.nan_to_num(torch.inf, torch.inf)
+
+    def growing(self) -> Iterator[dict[str, Tensor]]:
+        """Each row's allowed L2 error, after ever more honest runs. It never falls, so a result
+        that fits one of these fits the last."""
+        norms = {n: self.rows(x).norm(dim=-1) for n, x in self.expected.items() if is_real(x)}
+        norms = {name: norm for name, norm in norms.items() if norm.numel()}
+        floors = {name: self._floor(name, norms) for name in norms}
+        worst = {name: torch.zeros_like(norm) for name, norm in norms.items()}
+        for results, pooled in self._honest_runs():
+            for name, norm in norms.items():
+                error = self.distance(name, results[name]).nan_to_num(posinf=0)
+                if pooled:  # the worst row speaks for all, unless it is small through cancellation
+                    share = (error / norm.clamp(min=norm.mean())).nan_to_num(0, 0).max()
+                    error = error.maximum(share * norm)
+                worst[name] = worst[name].maximum(error)
+            yield {name: MULTIPLE * worst[name] + floors[name] for name in norms}
+
+    def _floor(self, name: str, norms: dict[str, Tensor]) -> Tensor:
+        dtype, size = self.honest[name].dtype, norms[name]
+        root_width = self.rows(self.expected[name]).shape[-1] ** 0.5
+        if name.startswith(GRADIENT):
+            # Where a gradient cancels to zero, kernels leave round-off of the others' size.
+            largest = max(float(x.max()) for n, x in norms.items() if n.startswith(GRADIENT))
+            dtype, size = self.precision, torch.full_like(size, largest)
+        if self.mechanism.logarithmic:
+            size = size + root_width
+        return rounding(dtype, self.tf32) * size + torch.finfo(dtype).tiny * root_width
+
+    def _honest_runs(self) -> Iterator[tuple[dict[str, Tensor], bool]]:
+        yield self.honest, True
+        moved = self.mechanism.golden
+        if self.mechanism.rounded:
+            moved = partial(self.mechanism.rounded, self._round_off)
+        for probe in range(PROBES):
+            yield self._in_float64(moved, self._move), False
+            for form in () if probe else self.mechanism.other_forms:
+                yield self.call.run(form, self.mechanism, self.cotangents), True
+
+    def _in_float64(self, fn: Callable[..., Any], cast: Callable[[Any], Any]) -> dict[str, Tensor]:
+        cotangents = tree_map_only(Tensor, cast, self.cotangents)
+        args, kwargs = tree_map(cast, (self.call.args, self.call.kwargs))
+        return Call(args, kwargs, self.call.names).run(fn, self.mechanism, cotangents)
+
+    def _round_off(self, x: Tensor, upcast: bool = False) -> Tensor:
+        eps = torch.finfo(wide(self.precision)).eps
+        return self._noise(x, eps if upcast else rounding(self.precision, self.tf32) / 2)
+
+    def _noise(self, x: Tensor, eps: float) -> Tensor:
+        return x * torch.empty_like(x).uniform_(-eps, eps, generator=self.generator)
+
+    def _move(self, leaf: Any) -> Any:
+        if not is_real(leaf):
+            return _widen(leaf)
+        eps = min(rounding(leaf.dtype, self.tf32), rounding(self.precision, self.tf32))
+        x = leaf.double()
+        return x + self._noise(x, eps).nan_to_num(0, 0, 0)

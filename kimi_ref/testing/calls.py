@@ -1,0 +1,96 @@
+"""One call of a kernel or of a golden function, with its results and gradients by name."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import keystr, tree_flatten_with_path, tree_leaves, tree_map
+
+from kimi_ref.testing.mechanisms.base import Mechanism
+
+GRADIENT = "gradient of "
+
+
+class KernelMismatch(AssertionError):
+    """A kernel differs from the golden function.
+
+    `name` is the result or input at fault and `row` its first wrong row, where there is one.
+    `case` is the smallest failing case, if `check_kernel` found it.
+    """
+
+    __module__ = "kimi_ref.testing"
+
+    def __init__(self, message: str, name: str | None = None, row: tuple[int, ...] = ()) -> None:
+        super().__init__(message)
+        self.name, self.row = name, row
+        self.case: Any = None
+
+
+def is_real(leaf: Any) -> bool:
+    return isinstance(leaf, Tensor) and leaf.is_floating_point()
+
+
+def named_outputs(result: Any, mechanism: Mechanism) -> dict[str, Tensor]:
+    leaves, names = [x for x in tree_leaves(result) if x is not None], mechanism.outputs
+    if not all(isinstance(x, Tensor) for x in leaves):
+        raise KernelMismatch(f"expected tensors, got {', '.join(type(x).__name__ for x in leaves)}")
+    return {names[n] if n < len(names) else f"output {n}": x for n, x in enumerate(leaves)}
+
+
+class Call(NamedTuple):
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    names: tuple[str, ...]  # of the positional arguments
+
+    def tensors(self) -> dict[str, Tensor]:
+        arguments = {**dict(zip(self.names, self.args, strict=True)), **self.kwargs}
+        return {
+            name + keystr(path): leaf
+            for name, value in arguments.items()
+            for path, leaf in tree_flatten_with_path(value)[0]
+            if isinstance(leaf, Tensor)
+        }
+
+    def map(self, fn: Callable[[Tensor], Tensor]) -> "Call":
+        args, kwargs = tree_map(
+            lambda x: fn(x) if isinstance(x, Tensor) else x, (self.args, self.kwargs)
+        )
+        return Call(args, kwargs, self.names)
+
+    def run(
+        self,
+        fn: Callable[..., Any],
+        mechanism: Mechanism,
+        cotangents: Mapping[str, Tensor] | None = None,
+    ) -> dict[str, Tensor]:
+        """With a cotangent for each float output, also the gradient of each float input."""
+        call = self
+        if cotangents:
+            call = self.map(lambda x: x.detach().requires_grad_(is_real(x) and x.itemsize > 1))
+        with torch.set_grad_enabled(bool(cotangents)):
+            results = named_outputs(fn(*call.args, **call.kwargs), mechanism)
+            rows = mechanism.judged_rows and mechanism.judged_rows(*call.args, **call.kwargs)
+            first = mechanism.outputs[0]
+            if rows is not None and first in results and results[first].shape[:-1] == rows.shape:
+                results[first] = results[first].masked_fill(
+                    ~rows.to(results[first].device)[..., None], 0
+                )
+            if cotangents:
+                results |= call._gradients(results, cotangents)
+        return {name: x.detach().cpu() for name, x in results.items()}
+
+    def _gradients(
+        self, outputs: dict[str, Tensor], cotangents: Mapping[str, Tensor]
+    ) -> dict[str, Tensor]:
+        inputs = {GRADIENT + name: x for name, x in self.tensors().items() if x.requires_grad}
+        tracked = {name: x for name, x in outputs.items() if x.requires_grad and name in cotangents}
+        if not tracked:
+            return {name: torch.zeros_like(x) for name, x in inputs.items()}
+        gradients = torch.autograd.grad(
+            list(tracked.values()),
+            list(inputs.values()),
+            [cotangents[name].to(x) for name, x in tracked.items()],
+            materialize_grads=True,
+        )
+        return dict(zip(inputs, gradients, strict=True))

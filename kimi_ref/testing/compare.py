@@ -1,0 +1,172 @@
+"""`assert_close`: one call of a kernel against the golden function, within a derived budget."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kimi_ref.errors import InputError
+from kimi_ref.testing.budget import Budget
+from kimi_ref.testing.calls import GRADIENT, Call, KernelMismatch, is_real
+from kimi_ref.testing.mechanisms import as_mechanism
+from kimi_ref.testing.mechanisms.base import Mechanism
+from kimi_ref.testing.routing import given_choice
+from kimi_ref.text.moe import route
+
+
+def assert_close(
+    actual: Any,
+    golden: str | Callable[..., Any],
+    /,
+    *args: Any,
+    backward: bool = False,
+    tf32: bool = False,
+    **kwargs: Any,
+) -> None:
+    """Raise `KernelMismatch` unless `actual` is `golden(*args, **kwargs)` up to round-off.
+
+    Args:
+        actual: a kernel, which is called with these arguments and must not change them; or
+            the tensors that one returned.
+        golden: a mechanism's name, or a pure function that also works in float64.
+        args, kwargs: in the kernel's precision and on its device.
+        backward: also judge the gradient of every float input.
+        tf32: the kernel multiplies float32 in TF32 on purpose.
+    """
+    __tracebackhide__ = True
+    if backward and not callable(actual):
+        raise InputError("backward: needs the kernel itself, not its results")
+    kernel = actual if callable(actual) else lambda *_, **__: actual
+    if blind := judge(kernel, as_mechanism(golden), args, kwargs, backward, tf32):
+        raise KernelMismatch(
+            f"inconclusive: on these inputs round-off could hide all of {blind[0]}, so zeros "
+            "would pass too. Use inputs of an ordinary size, or a wider dtype.",
+            blind[0],
+        )
+
+
+def judge(
+    kernel: Callable[..., Any],
+    mechanism: Mechanism,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    backward: bool,
+    tf32: bool,
+) -> list[str]:
+    """Raises on a mismatch. Returns the outputs about which these inputs say nothing."""
+    __tracebackhide__ = True
+    call = Call(args, kwargs, _argument_names(mechanism.golden, len(args)))
+    pristine = call.map(lambda x: x.detach().cpu().clone(memory_format=torch.contiguous_format))
+    with torch.device("cpu"):
+        budget = Budget(mechanism, pristine, backward, tf32)
+    results = _run_kernel(kernel, mechanism, call, budget.cotangents)
+    _check_shapes(results, budget.expected)
+    with torch.device("cpu"):
+        if mechanism.golden is route:
+            mechanism = given_choice(mechanism, pristine, results["chosen"].long(), tf32)
+            budget = Budget(mechanism, pristine, backward, tf32)
+        return _check_values(results, budget)
+
+
+def _argument_names(golden: Callable[..., Any], count: int) -> tuple[str, ...]:
+    names = [f"argument {n}" for n in range(count)]
+    with suppress(ValueError):  # torch's built-in functions have no signature
+        parameters = inspect.signature(golden).parameters.values()
+        named = [p.name for p in parameters if p.kind < p.VAR_POSITIONAL]
+        names[: len(named)] = named[:count]
+    return tuple(names)
+
+
+def _memory(x: Tensor) -> Tensor:
+    """All the bytes that a tensor is a view of, so that a write beside it shows too."""
+    return x.new_empty(0, dtype=torch.uint8).set_(x.untyped_storage())
+
+
+def _run_kernel(
+    kernel: Callable[..., Any],
+    mechanism: Mechanism,
+    call: Call,
+    cotangents: Mapping[str, Tensor] | None,
+) -> dict[str, Tensor]:
+    inputs = call.tensors()
+    before = {name: _memory(x).clone() for name, x in inputs.items()}
+    try:
+        results = call.run(kernel, mechanism, cotangents)
+    except KernelMismatch:
+        raise
+    except Exception as error:
+        raise KernelMismatch(f"the kernel raised {type(error).__name__}: {error}") from error
+    for name, x in inputs.items():
+        if not torch.equal(_memory(x), before[name]):
+            raise KernelMismatch(
+                f"the kernel changed its input {name}, or the memory around it. If it works in "
+                "place on purpose, give it a clone.",
+                name,
+            )
+    return results
+
+
+def _check_shapes(results: dict[str, Tensor], expected: dict[str, Tensor]) -> None:
+    if results.keys() != expected.keys():
+        wanted, got = ([n for n in x if not n.startswith(GRADIENT)] for x in (expected, results))
+        raise KernelMismatch(f"expected the results ({', '.join(wanted)}), got {len(got)}")
+    for name, x in expected.items():
+        actual = results[name]
+        if actual.shape != x.shape:
+            raise KernelMismatch(
+                f"{name} has shape {list(actual.shape)}, not {list(x.shape)}", name
+            )
+        if is_real(actual) != is_real(x) or actual.is_complex():
+            kind = "floats" if is_real(x) else "integers"
+            raise KernelMismatch(f"{name} is {actual.dtype}, but should hold {kind}", name)
+
+
+def _check_values(results: dict[str, Tensor], budget: Budget) -> list[str]:
+    __tracebackhide__ = True
+    for name, x in budget.expected.items():
+        if not is_real(x) and (differs := results[name] != x).any():
+            at = tuple(differs.nonzero()[0].tolist())
+            message = f"{name}{list(at)} is {results[name][at].item()}, not {x[at].item()}"
+            raise KernelMismatch(message, name, at)
+    errors = {name: budget.distance(name, x) for name, x in results.items() if is_real(x)}
+    for runs, allowed in enumerate(budget.growing()):
+        shares = {name: errors[name] / limit for name, limit in allowed.items()}
+        wrong = [name for name, share in shares.items() if not (share <= 1).all()]
+        if not wrong:
+            zeros = {name: budget.distance(name, torch.zeros(())) for name in allowed}
+            return [
+                name
+                for name, error in zeros.items()
+                if error.any() and (error <= allowed[name]).all() and not name.startswith(GRADIENT)
+            ]
+        if runs > 4 and shares[wrong[0]].max() > 100:  # no further run will explain that
+            break
+    raise _mismatch(wrong[0], results[wrong[0]], allowed[wrong[0]], budget)
+
+
+def _mismatch(name: str, actual: Tensor, allowed: Tensor, budget: Budget) -> KernelMismatch:
+    errors = budget.distance(name, actual)
+    over = ~(errors <= allowed)
+    row = tuple(over.nonzero()[0].tolist())
+    got, expected = budget.rows(actual)[row].double(), budget.rows(budget.expected[name])[row]
+    if not got.isfinite().all():
+        what = "is not finite"
+    elif norm := float(expected.norm()):
+        error, limit = errors[row] / norm, allowed[row] / norm
+        what = f"is off by {error:.3g} of its norm, where round-off explains {limit:.2g}"
+    else:
+        what = "should be zero"
+    start = max(0, int((got - expected).abs().nan_to_num(torch.inf).argmax()) - 2)
+    got_text, expected_text = (
+        " ".join(f"{value:13.6g}" for value in x[start : start + 5].tolist())
+        for x in (got, expected)
+    )
+    return KernelMismatch(
+        f"{name}{list(row) or ''} {what}. Over budget: {int(over.sum())} of {over.numel()} rows."
+        f"\n  from channel {start}:\n  got      {got_text}\n  expected {expected_text}",
+        name,
+        row,
+    )

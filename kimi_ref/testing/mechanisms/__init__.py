@@ -1,0 +1,40 @@
+"""The mechanisms that a kernel can be checked against, by name."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+from kimi_ref.errors import InputError
+from kimi_ref.testing.mechanisms import formats, kda, mla, moe, vision
+from kimi_ref.testing.mechanisms.base import Mechanism
+
+MECHANISMS = {
+    name: mechanism
+    for family in (kda, mla, moe, vision, formats)
+    for name, mechanism in family.MECHANISMS.items()
+}
+
+
+def get_mechanism(name: str) -> Mechanism:
+    if name not in MECHANISMS:
+        raise InputError(f"{name}: no such mechanism; there are {', '.join(MECHANISMS)}")
+    return MECHANISMS[name]
+
+
+def as_mechanism(golden: str | Callable[..., Any]) -> Mechanism:
+    """A mechanism by its name or by one of its functions, or any other pure function as one."""
+    if isinstance(golden, str):
+        return get_mechanism(golden)
+    if isinstance(golden, nn.Module) or not callable(golden):
+        raise InputError(
+            "golden: expected a mechanism's name or a function that takes its weights as "
+            f"arguments, to be run in two precisions; got {type(golden).__name__}"
+        )
+    known = (m for m in MECHANISMS.values() if golden in (m.golden, *m.other_forms))
+    return next(known, Mechanism(golden=golden))
+
+
+def golden(mechanism: str) -> Callable[..., Any]:
+    """The function that a kernel must equal. A kernel takes the same positional arguments."""
+    return get_mechanism(mechanism).golden

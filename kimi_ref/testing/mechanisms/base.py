@@ -1,0 +1,90 @@
+"""What a checkable mechanism is, and the seeded values from which its inputs are made."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import accumulate
+from random import Random
+from types import SimpleNamespace
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from kimi_ref.common.precision import wide
+
+# Choices are listed simplest first, which is the way a failure shrinks. Repeats add weight.
+FLAG = (False, True)
+COUNTS = (1, 2, 3)
+WIDTHS = (2, 3, 4, 5, 8, 12, 16, 24, 33, 64)
+AMPLITUDES = (1.0, 1.0, 1e-3, 4.0)
+_CHUNK_EDGES = [edge + step for edge in (16, 32, 64, 128) for step in (-1, 0, 1)]
+TOKENS = tuple(sorted([*range(1, 131), *[1] * 50, *[2, 3, 4] * 12, *_CHUNK_EDGES * 10]))
+FEW_TOKENS = (1, 1, 2, 3, 7, 16, 17, 33, 65)
+
+
+class Draw(SimpleNamespace):
+    """One case's choices, as attributes, and random values that follow from them."""
+
+    def __init__(self, dtype: torch.dtype, choices: Mapping[str, Any]) -> None:
+        super().__init__(**choices)
+        self.dtype, self.wide = dtype, wide(dtype)
+        self.random = Random(self.data)
+        self.generator = torch.Generator().manual_seed(self.data)
+
+    def normal(self, *shape: int, times: float = 1.0, dtype: torch.dtype | None = None) -> Tensor:
+        values = torch.randn(shape, generator=self.generator, dtype=torch.float64, device="cpu")
+        return (values * times).to(dtype or self.dtype)
+
+    def uniform(self, *shape: int, low: float = 0.0, high: float = 1.0) -> Tensor:
+        """In float64."""
+        values = torch.empty(shape, dtype=torch.float64, device="cpu")
+        return values.uniform_(low, high, generator=self.generator)
+
+    def integers(self, *shape: int, low: int = 0, high: int) -> Tensor:
+        return torch.randint(low, high, shape, generator=self.generator, device="cpu")
+
+    def matrix(self, *shape: int, gain: float = 1.0) -> Tensor:
+        return self.normal(*shape, times=gain * shape[-1] ** -0.5)
+
+    def norm_weight(self, width: int) -> Tensor:
+        return self.uniform(width, low=0.5, high=1.5).to(self.dtype)
+
+    def sequences(self) -> tuple[Tensor, Tensor | None]:
+        """real [B, T] and cu_seqlens for `batch` sequences, the longest of `tokens` tokens."""
+        lengths = [self.tokens]
+        lengths += [
+            self.random.choice([1, self.random.randint(1, self.tokens)])
+            for _ in range(self.batch - 1)
+        ]
+        self.random.shuffle(lengths)
+        if not self.packed:
+            lengths = [self.tokens] * self.batch
+        rows = [torch.ones(length, dtype=torch.bool) for length in lengths]
+        for row in rows if self.padded else ():
+            pad = self.random.randint(min(1, len(row) - 1), len(row) - 1)
+            row[self.random.choice([slice(len(row) - pad, None), slice(pad)])] = False
+        if self.packed:
+            return torch.cat(rows)[None], torch.tensor([0, *accumulate(lengths)])
+        return torch.stack(rows), None
+
+
+class RoundOff(Protocol):
+    def __call__(self, x: Tensor, upcast: bool = False) -> Tensor:
+        """A random error of one rounding of `x`; with `upcast`, in at least float32."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Mechanism:
+    """A golden function, and how to make its arguments. Every hook takes those arguments."""
+
+    golden: Callable[..., Any]
+    outputs: tuple[str, ...] = ("out",)
+    choices: Mapping[str, Sequence[Any]] = field(default_factory=dict)
+    build: Callable[[Draw], tuple[Any, ...]] = lambda draw: ()
+    other_forms: tuple[Callable[..., Any], ...] = ()  # whose round-off is as honest
+    # Stands in for `golden` where honest kernels round a value that it never forms.
+    # Takes a `RoundOff` first.
+    rounded: Callable[..., Any] | None = None
+    judged_rows: Callable[..., Tensor | None] | None = None  # of the first output
+    each_element: bool = False  # is a row of its own
+    logarithmic: bool = False  # so that round-off near zero is absolute

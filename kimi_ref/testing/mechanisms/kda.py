@@ -1,0 +1,143 @@
+"""Inputs for KDA's core and for the steps around it."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kimi_ref.testing.mechanisms.base import (
+    AMPLITUDES,
+    COUNTS,
+    FEW_TOKENS,
+    FLAG,
+    TOKENS,
+    WIDTHS,
+    Draw,
+    Mechanism,
+    RoundOff,
+)
+from kimi_ref.text.kda import chunked_kda, kda_log_decay, l2_norm, recurrent_kda, short_conv
+from kimi_ref.text.layout import each_sequence
+
+_SEQUENCES = {"tokens": TOKENS, "batch": COUNTS, "packed": FLAG, "padded": (False, *FLAG)}
+
+
+def _kda(d: Draw) -> tuple[Any, ...]:
+    real, cu_seqlens = d.sequences()
+    shape = (*real.shape, d.heads)
+    q, k = (l2_norm(d.normal(*shape, d.key_dim, dtype=torch.float64)) for _ in "qk")
+    beta = d.uniform(*shape)
+    if d.repeated_key:  # written at nearly full strength: the worst case for a chunk's inverse
+        k, beta = k[:, :1].expand_as(k), 1 - 0.02 * beta
+    # Cubing mixes channels that barely decay with those that forget at once.
+    log_decay = -d.max_decay * d.uniform(*shape, d.key_dim) ** 3
+    return (
+        q.to(d.dtype),
+        k.to(d.dtype),
+        d.normal(*shape, d.value_dim, times=d.amplitude),
+        (log_decay * real[..., None, None]).to(d.wide),
+        (beta * real[..., None]).to(d.wide),
+        d.normal(d.batch, d.heads, d.key_dim, d.value_dim, dtype=d.wide) if d.state else None,
+        cu_seqlens,
+    )
+
+
+def _rounded_in_chunks(
+    round_off: RoundOff,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    log_decay: Tensor,
+    beta: Tensor,
+    state: Tensor | None = None,
+    cu_seqlens: Tensor | None = None,
+    chunk_size: int = 64,
+) -> tuple[Tensor, Tensor]:
+    """KDA with the two losses of chunked kernels, which the recurrence does not have.
+
+    They subtract running sums of log-decays, and so lose the digits of those sums. And the
+    delta rule corrects none of the round-off in a chunk's writes and first state until the
+    next chunk.
+    """
+    if cu_seqlens is not None:
+        one = partial(_rounded_in_chunks, round_off, chunk_size=chunk_size)
+        return each_sequence(one, (q, k, v, log_decay, beta), state, cu_seqlens)
+    state = v.new_zeros(len(v), *k.shape[2:], v.shape[-1]) if state is None else state
+    outs, faint = [], 2.0**-40  # writes this weak correct nothing
+    chunks = (x.split(chunk_size, 1) for x in (q, k, v, log_decay, beta))
+    for qc, kc, vc, gc, bc in zip(*chunks, strict=True):
+        total = gc.cumsum(1)
+        recalled = torch.einsum("bthk,bhkv->bthv", kc * total.exp(), round_off(state))
+        written = (round_off(vc) + recalled) / faint
+        out_error, state_error = chunked_kda(qc, kc, written, gc, bc * faint, round_off(state))
+        out, state = chunked_kda(qc, kc, vc, gc + round_off(total, upcast=True), bc, state)
+        outs.append(out + out_error)
+        state = state + state_error
+    return torch.cat(outs, dim=1), state
+
+
+def _decay(d: Draw) -> tuple[Any, ...]:
+    f = d.normal(d.batch, d.tokens, d.heads, d.key_dim, times=d.amplitude)
+    a_log = d.uniform(d.heads, low=0.3, high=16).log()
+    dt_bias = d.uniform(d.heads * d.key_dim, low=-7, high=2)
+    return f, a_log.to(d.wide), dt_bias.to(d.wide), d.lower_bound
+
+
+def _l2_norm(d: Draw) -> tuple[Any, ...]:
+    return d.normal(d.batch, d.tokens, d.heads, d.key_dim, times=d.amplitude), d.eps
+
+
+def _short_conv(d: Draw) -> tuple[Any, ...]:
+    real, cu_seqlens = d.sequences()
+    x = d.normal(*real.shape, d.channels, times=d.amplitude).masked_fill(~real[..., None], 100)
+    history = d.normal(d.batch, d.conv_width - 1, d.channels) if d.state else None
+    weight = d.matrix(d.channels, 1, d.conv_width)
+    return x, weight, history, real if d.padded else None, cu_seqlens
+
+
+_PER_HEAD = {"tokens": FEW_TOKENS, "batch": COUNTS, "heads": COUNTS, "key_dim": (*WIDTHS, 128)}
+
+MECHANISMS = {
+    "kda": Mechanism(
+        golden=chunked_kda,
+        outputs=("out", "state"),
+        other_forms=(recurrent_kda,),
+        rounded=_rounded_in_chunks,
+        build=_kda,
+        choices={
+            **_SEQUENCES,
+            "heads": COUNTS,
+            "key_dim": WIDTHS,
+            "value_dim": WIDTHS,
+            "state": FLAG,
+            "repeated_key": (False, *FLAG),
+            "max_decay": (0.0, 0.05, 1.0, 5.0, 80.0),
+            "amplitude": AMPLITUDES,
+        },
+    ),
+    "kda_decay": Mechanism(
+        golden=kda_log_decay,
+        logarithmic=True,
+        build=_decay,
+        choices={**_PER_HEAD, "lower_bound": (None, -5.0), "amplitude": (*AMPLITUDES, 40.0)},
+    ),
+    "l2_norm": Mechanism(
+        golden=l2_norm,
+        build=_l2_norm,
+        choices={**_PER_HEAD, "eps": (1e-6,), "amplitude": (*AMPLITUDES, 0.0, 300.0)},
+    ),
+    "short_conv": Mechanism(
+        golden=short_conv,
+        outputs=("out", "history"),
+        judged_rows=lambda x, weight, history=None, real=None, cu_seqlens=None: real,
+        build=_short_conv,
+        choices={
+            **_SEQUENCES,
+            "channels": WIDTHS,
+            "conv_width": (4, 4, 2, 3),
+            "state": FLAG,
+            "amplitude": AMPLITUDES,
+        },
+    ),
+}
