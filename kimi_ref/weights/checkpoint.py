@@ -1,10 +1,12 @@
 """Safetensors files on disk: one, or shards with an index. Only headers are read up front."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
@@ -14,6 +16,20 @@ from kimi_ref.weights.formats import Header
 from kimi_ref.weights.part import Part
 
 INDEX = "model.safetensors.index.json"
+STORED_DTYPES = {
+    "F64": torch.float64,
+    "F32": torch.float32,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "U8": torch.uint8,
+    "I32": torch.int32,
+    "I64": torch.int64,
+}
+
+
+def stored_bytes(header: Header) -> int:
+    return math.prod(header.shape) * STORED_DTYPES[header.dtype].itemsize
 
 
 @contextmanager
