@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -87,26 +88,41 @@ def _finite(scale: Tensor) -> Tensor:
     return scale
 
 
+def _by_byte(nibbles: Tensor) -> Tensor:
+    """The values of the 16 codes [..., 16] -> each byte's two, low nibble first [..., 256, 2]"""
+    byte = torch.arange(256)
+    return torch.stack([nibbles[..., byte % 16], nibbles[..., byte // 16]], dim=-1)
+
+
+def _look_up(pairs: Tensor, index: Tensor) -> Tensor:
+    """`pairs[index]`, flattened. Moving a pair as one wide element is several times faster."""
+    wide = {2: torch.int32, 4: torch.int64, 8: torch.complex128}[pairs.itemsize]
+    return pairs.flatten().view(wide).index_select(0, index.flatten()).view(pairs.dtype)
+
+
+@cache
+def _mxfp4_pairs(dtype: torch.dtype, device: torch.device) -> Tensor:
+    """[255 scales, 256 bytes, 2], each product rounded once."""
+    codes = torch.tensor([*E2M1, *(-value for value in E2M1)], dtype=torch.float64)
+    powers = torch.tensor([2.0 ** (n - 127) for n in range(255)], dtype=torch.float64)
+    return _by_byte(powers[:, None] * codes).to(device, dtype)
+
+
 def decode_mxfp4(packed: Tensor, scale: Tensor, dtype: torch.dtype = torch.float64) -> Tensor:
     """packed uint8 [out, in / 2], low nibble first; scale uint8 [out, in / 32] -> [out, in]"""
-    if (scale == 255).any():
+    if scale.max() == 255:
         raise InputError("an MXFP4 scale is 255, which means NaN")
-    # Float16 cannot hold every scale, though it may hold the product.
-    work = torch.float32 if dtype == torch.float16 else dtype
-    codes = torch.tensor([*E2M1, *(-value for value in E2M1)], dtype=work, device=packed.device)
-    byte = torch.arange(256, device=packed.device)
-    pairs = torch.stack([codes[byte % 16], codes[byte // 16]], dim=1)
-    powers = torch.tensor([2.0 ** (n - 127) for n in range(255)], dtype=work, device=packed.device)
-    values = pairs.index_select(0, packed.flatten().int()).view(*scale.shape, -1)
-    return values.mul_(powers[scale.int()][..., None]).flatten(-2).to(dtype)
+    index = packed.reshape(*scale.shape, -1).to(torch.int32, copy=True)
+    index += 256 * scale.int()[..., None]
+    return _look_up(_mxfp4_pairs(dtype, packed.device), index).view(*scale.shape[:-1], -1)
 
 
 def decode_int4(packed: Tensor, scale: Tensor, dtype: torch.dtype = torch.float64) -> Tensor:
     """packed int32 [out, in / 8], low bits first, offset by 8; scale [out, groups] -> [out, in]"""
-    shifts = torch.arange(0, 32, 4, dtype=torch.int32, device=packed.device)
-    levels = ((packed[..., None] >> shifts) & 15).view(*scale.shape, -1) - 8
     work = torch.promote_types(dtype, torch.float32)
-    return (levels.to(work) * _finite(scale).to(work)[..., None]).flatten(-2).to(dtype)
+    pairs = _by_byte(torch.arange(-8, 8)).to(packed.device, work)
+    levels = _look_up(pairs, packed.flatten().view(torch.uint8).int()).view(*scale.shape, -1)
+    return levels.mul_(_finite(scale).to(work)[..., None]).flatten(-2).to(dtype)
 
 
 def decode_fp8(
@@ -116,7 +132,7 @@ def decode_fp8(
     block: tuple[int, int] = (128, 128),
 ) -> Tensor:
     """weight e4m3 [out, in]; one scale per block, edge blocks being partial -> [out, in]"""
-    work = torch.promote_types(dtype, torch.float32)
-    row, column = (torch.arange(size, device=weight.device) for size in weight.shape)
-    factors = _finite(scale).to(work)[:, column // block[1]][row // block[0]]
-    return factors.mul_(weight.to(work)).to(dtype)
+    work, (rows, columns) = torch.promote_types(dtype, torch.float32), weight.shape
+    factors = _finite(scale).to(work).repeat_interleave(block[0], dim=0)[:rows]
+    factors = factors.repeat_interleave(block[1], dim=1)[:, :columns]
+    return (factors * weight.to(work)).to(dtype)

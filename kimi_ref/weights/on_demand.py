@@ -1,33 +1,61 @@
 """Weights that are read and decoded when used, then dropped. The golden modules don't know."""
 
-import math
 from functools import cache
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
 from kimi_ref.common.precision import wide
 from kimi_ref.weights.names import expert_name, is_expert_stack
 from kimi_ref.weights.store import Weights
-
-BLOCK_WEIGHTS = 2**22
 
 
 def parameter_dtype(module: nn.Module, name: str, dtype: torch.dtype) -> torch.dtype:
     return wide(dtype) if name in getattr(module, "float32", ()) else dtype
 
 
+class StoredMatrix(Tensor):
+    """A matrix that `F.linear` decodes a block at a time. Any other use decodes all of it."""
+
+    weights: Weights
+    stored_name: str
+    like: Tensor
+
+    @classmethod
+    def of(cls, weights: Weights, name: str, like: Tensor) -> "StoredMatrix":
+        matrix = like.as_subclass(cls)
+        matrix.__dict__.update(weights=weights, stored_name=name, like=like)
+        return matrix
+
+    def whole(self) -> Tensor:
+        return self.weights.read(self.stored_name, self.like.dtype).to(self.like.device)
+
+    def linear(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        parts, row = [], 0
+        for block in self.weights.blocks(self.stored_name, self.like.dtype):
+            rows, row = slice(row, row + len(block)), row + len(block)
+            parts.append(F.linear(x, block.to(x.device), None if bias is None else bias[rows]))
+        return torch.cat(parts, dim=-1)
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is F.linear and not kwargs and isinstance(args[1], cls):
+            return args[1].linear(args[0], *args[2:])
+        args, kwargs = tree_map_only(cls, cls.whole, (args, kwargs or {}))
+        return func(*args, **kwargs)
+
+
 class StoredStack:
-    """Stands for a stack of experts' matrices, and fetches the one that is asked for."""
+    """Stands for a stack of experts' matrices, and fetches only those that are used."""
 
     def __init__(self, weights: Weights, name: str, like: Tensor) -> None:
         self.weights, self.name, self.like = weights, name, like
 
     def __getitem__(self, expert: int) -> Tensor:
-        matrix = self.weights.read(expert_name(self.name, expert), self.like.dtype)
-        return matrix.to(self.like.device)
+        return StoredMatrix.of(self.weights, expert_name(self.name, expert), self.like)
 
 
 class OnDemand(nn.Module):
@@ -48,22 +76,29 @@ class OnDemand(nn.Module):
             return StoredStack(self.store, self.stored[name], self.like)
         return self.fetch(name)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        """A weight that is given a value is no longer read."""
+        if name in (stored := self.__dict__.get("stored", ())):
+            self.__dict__["stored"] = {key: stored[key] for key in stored if key != name}
+        super().__setattr__(name, value)
+
+    def streams(self, attribute: str) -> bool:
+        return attribute in self.stored and attribute not in self.__dict__
+
 
 class OnDemandLinear(OnDemand, nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
-        if "weight" in self.__dict__:  # replaced from outside
+        if not self.streams("weight"):
             return super().forward(input)
-        step, bias = math.ceil(BLOCK_WEIGHTS / self.in_features), self.bias
-        blocks = [slice(row, row + step) for row in range(0, self.out_features, step)]
-        parts = [
-            F.linear(input, self.fetch("weight", rows), None if bias is None else bias[rows])
-            for rows in blocks
-        ]
-        return torch.cat(parts, dim=-1)
+        return StoredMatrix.of(self.store, self.stored["weight"], self.like).linear(
+            input, self.bias
+        )
 
 
 class OnDemandEmbedding(OnDemand, nn.Embedding):
     def forward(self, input: Tensor) -> Tensor:
+        if not self.streams("weight"):
+            return super().forward(input)
         ids, places = input.unique(return_inverse=True)
         return torch.cat([self.fetch("weight", slice(i, i + 1)) for i in ids.tolist()])[places]
 
