@@ -1,0 +1,191 @@
+"""The backend that every graph runtime is, once it can load and call one graph."""
+
+import tempfile
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from kimi_ref.backends.base import Backend, Capabilities, Options
+from kimi_ref.backends.graphs.artifact import open_artifact
+from kimi_ref.backends.graphs.graph import Graph, GraphFile, Named
+from kimi_ref.backends.graphs.growing_cache import GrowingCacheText, takes_cache
+from kimi_ref.backends.graphs.static_cache import StaticCacheText, has_static_cache
+from kimi_ref.backends.graphs.text import Request
+from kimi_ref.backends.graphs.vision import Tower
+from kimi_ref.errors import InputError
+from kimi_ref.export import Manifest, export
+from kimi_ref.export.formats import quiet
+from kimi_ref.export.manifest import fingerprint
+from kimi_ref.files import refuse_lfs_pointer
+from kimi_ref.model import Kimi
+from kimi_ref.text.prompt import merge_media
+from kimi_ref.vision.geometry import token_counts
+
+_TAKEN = ("input_ids", "pixel_values", "grid_thws", "attention_mask", "step_lengths")
+
+
+def _role(graph: Named) -> str:
+    if "pixel_values" in graph.inputs:
+        return "vision"
+    if graph.outputs == ["inputs_embeds"] and list(graph.inputs) == ["input_ids"]:
+        return "embedding"
+    if has_static_cache(graph):
+        return "decoder"
+    if "input_ids" in graph.inputs or "inputs_embeds" in graph.inputs:
+        return "decode" if takes_cache(graph) else "prefill"
+    if graph.path.stem.endswith("lm_head") and len(graph.inputs) == len(graph.outputs) == 1:
+        return "head"
+    raise InputError(
+        f"{graph.path}: cannot supply the input {', '.join(graph.graph.inputs)}. A name map must "
+        "tie one input to pixel_values, input_ids or inputs_embeds"
+    )
+
+
+class GraphBackend(Backend):
+    format: ClassVar[str]  # of the export that it runs
+    graph: ClassVar[type[Graph]]
+
+    def __init__(
+        self, model: Kimi, artifact: Path | None = None, options: Options | None = None
+    ) -> None:
+        super().__init__(model, artifact, options)
+        if artifact is None:
+            self._scratch = tempfile.TemporaryDirectory(prefix="kimi-ref-")
+            artifact = Path(self._scratch.name) / "export"
+            precision = self.options.precision or "float32"
+            export(model, artifact, self.format, taps=True, precision=precision)
+        files, manifest = open_artifact(Path(artifact), self.readable())
+        if manifest:
+            self._check_weights(artifact, manifest)
+            self.precision = manifest.precision
+        graphs = self._by_role(files)
+        self.embedding = graphs.get("embedding")
+        self.tower = Tower(model, graphs["vision"]) if "vision" in graphs else None
+        self.text: StaticCacheText | GrowingCacheText | None = None
+        if "decoder" in graphs:
+            max_tokens = manifest.max_tokens if manifest else None
+            self.text = StaticCacheText(model, graphs["decoder"], max_tokens)
+        elif "prefill" in graphs or "decode" in graphs:
+            self.text = GrowingCacheText(model, *map(graphs.get, ("prefill", "decode", "head")))
+        elif "head" in graphs:
+            raise InputError(f"{graphs['head'].path}: a head needs the prefill graph beside it")
+        self.capabilities = (
+            self.text.capabilities if self.text else Capabilities(text=bool(self.embedding))
+        )
+        if self.tower:
+            bound = self.tower.graph.bound("pixel_values", 0)
+            self.capabilities = replace(
+                self.capabilities,
+                images=True,
+                clips=self.tower.config.max_frames > 1,
+                max_patches=manifest.max_patches if manifest else bound,
+            )
+
+    @classmethod
+    def readable(cls) -> tuple[str, ...]:
+        """The suffixes that it can run, in order of preference."""
+        return cls.suffixes
+
+    def _check_weights(self, artifact: Path, manifest: Manifest) -> None:
+        for half, digest in manifest.weights.items():
+            if fingerprint(self.model, half) != digest:
+                raise InputError(
+                    f"{artifact}: was exported from other weights ({manifest.source or 'unnamed'}):"
+                    f" its {half} half is not this model's. Check the source and its seed"
+                )
+
+    def _load(self, file: GraphFile) -> Named:
+        try:
+            refuse_lfs_pointer(file.path)
+            with quiet():
+                return Named(self.graph(file), file.path, self.options.names)
+        except InputError:
+            raise
+        except Exception as error:  # each runtime has its own kinds
+            cause = " ".join(str(error).split())[:400] or type(error).__name__
+            raise InputError(f"{file.path}: {self.name} cannot load it: {cause}") from error
+
+    def _by_role(self, files: list[GraphFile]) -> dict[str, Named]:
+        loaded = [self._load(file) for file in files]
+        present = {name for one in loaded for name in (*one.graph.inputs, *one.graph.outputs)}
+        if stray := [name for name in self.options.names if name not in present]:
+            raise InputError(
+                f"names: no graph has {', '.join(stray)}; there are {', '.join(sorted(present))}"
+            )
+        graphs: dict[str, Named] = {}
+        for graph in loaded:
+            if (other := graphs.setdefault(role := _role(graph), graph)) is not graph:
+                raise InputError(f"{graph.path}: is a {role} graph, and so is {other.path.name}")
+        if "decoder" in graphs and (other_kind := graphs.keys() & {"prefill", "decode", "head"}):
+            path = graphs[min(other_kind)].path
+            raise InputError(f"{path}: does not go with {graphs['decoder'].path.name}")
+        return graphs
+
+    def _check_inputs(self, inputs: Mapping[str, Tensor]) -> None:
+        able = self.capabilities
+        if unknown := [name for name in inputs if name not in _TAKEN]:
+            raise InputError(f"{self.name}: cannot run with {unknown[0]}, only {', '.join(_TAKEN)}")
+        if "pixel_values" in inputs or "grid_thws" in inputs:
+            if not able.images:
+                raise InputError("pixel_values: the artifact has no vision graph")
+            patches = len(self.model.plan_media(*map(inputs.get, _TAKEN[1:3])).item)
+            if patches > (able.max_patches or patches):
+                raise InputError(
+                    f"pixel_values: {patches} patches, but the graph takes {able.max_patches}"
+                )
+        elif not able.text or "input_ids" not in inputs:
+            raise InputError(f"{self.name}: needs {'input_ids' if able.text else 'pixel_values'}")
+        if able.text and "input_ids" in inputs:
+            ids, _, grids, mask, steps = map(inputs.get, _TAKEN)
+            tokens = self.model.plan(ids, None, grids, mask).layout.positions.shape[1]
+            if tokens != inputs["input_ids"].shape[1]:
+                raise InputError("input_ids: needs one placeholder per media token")
+            if tokens > (able.max_tokens or tokens):
+                raise InputError(f"input_ids: {tokens} tokens, but the cache has {able.max_tokens}")
+            if steps is not None and (steps.sum() != tokens or steps.min() < 1):
+                raise InputError(f"step_lengths: {steps.tolist()} do not split {tokens} tokens")
+            if steps is not None and len(steps) > 1 and not able.steps:
+                raise InputError("step_lengths: the artifact has no decode graph")
+
+    def _features(self, taps: Mapping[str, Tensor], grid_thws: Tensor) -> Tensor | None:
+        """What goes into the prompt, unless the tower's result cannot."""
+        assert self.tower and self.text
+        name, rows = (
+            self.tower.config.projector_name,
+            sum(token_counts(grid_thws, self.tower.config)),
+        )
+        result = taps.get(name, taps.get("vision_tower"))
+        if result is None or len(result) != rows or not self.text.takes_embeddings:
+            return None
+        # transformers exports no projector, so ours stands in.
+        return result if name in taps else self.model.projector(result.to(self.model.like))
+
+    @torch.no_grad()
+    def run(self, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        self._check_inputs(inputs)
+        ids, pixel_values, grid_thws, mask, steps = map(inputs.get, _TAKEN)
+        taps: dict[str, Tensor] = {}
+        if self.tower and pixel_values is not None and grid_thws is not None:
+            taps |= self.tower.run(pixel_values, grid_thws)
+        if ids is None or not self.capabilities.text:
+            return taps
+        if self.embedding:
+            embeddings = self.embedding({"input_ids": ids})["inputs_embeds"]
+            taps[f"{self.model.text_prefix}model.embed_tokens"] = embeddings
+        else:
+            embeddings = self.model.embed(ids, None, None)
+        if self.text is None:
+            return taps
+        if grid_thws is not None:
+            if (features := self._features(taps, grid_thws)) is None:
+                return taps
+            prompt = self.model.plan(ids, None, grid_thws, mask).prompt
+            assert prompt
+            embeddings = merge_media(embeddings, features.to(embeddings), prompt.source.cpu())
+        mask = torch.ones_like(ids) if mask is None else mask.long()
+        lengths = [ids.shape[1]] if steps is None else steps.tolist()
+        return taps | self.text.run(Request(ids, embeddings, mask, lengths))
