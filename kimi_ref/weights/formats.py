@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -88,6 +89,23 @@ def _finite(scale: Tensor) -> Tensor:
     return scale
 
 
+def _allocate(like: Tensor, dtype: torch.dtype) -> Tensor:
+    """`torch.empty_like`, in pages that are cheap to touch: faults cost more than decoding does.
+
+    NumPy asks for huge pages, and its `malloc` reuses the block just freed; torch's does neither.
+    """
+    if not like.is_cpu or like.numel() < 2**16:
+        return torch.empty(like.shape, dtype=dtype, device=like.device)
+    size = like.numel() * dtype.itemsize
+    memory = np.empty(size + 64, np.uint8)
+    start = -memory.ctypes.data % 64  # aligned as torch's own, since BLAS rounds by alignment
+    return torch.from_numpy(memory[start : start + size]).view(dtype).view(like.shape)
+
+
+def decode_plain(weight: Tensor, dtype: torch.dtype = torch.float64) -> Tensor:
+    return weight if weight.dtype == dtype else _allocate(weight, dtype).copy_(weight)
+
+
 def _by_byte(nibbles: Tensor) -> Tensor:
     """The values of the 16 codes [..., 16] -> each byte's two, low nibble first [..., 256, 2]"""
     byte = torch.arange(256)
@@ -97,7 +115,8 @@ def _by_byte(nibbles: Tensor) -> Tensor:
 def _look_up(pairs: Tensor, index: Tensor) -> Tensor:
     """`pairs[index]`, flattened. Moving a pair as one wide element is several times faster."""
     wide = {2: torch.int32, 4: torch.int64, 8: torch.complex128}[pairs.itemsize]
-    return pairs.flatten().view(wide).index_select(0, index.flatten()).view(pairs.dtype)
+    table, index = pairs.flatten().view(wide), index.flatten()
+    return torch.index_select(table, 0, index, out=_allocate(index, wide)).view(pairs.dtype)
 
 
 @cache
@@ -112,7 +131,7 @@ def decode_mxfp4(packed: Tensor, scale: Tensor, dtype: torch.dtype = torch.float
     """packed uint8 [out, in / 2], low nibble first; scale uint8 [out, in / 32] -> [out, in]"""
     if scale.max() == 255:
         raise InputError("an MXFP4 scale is 255, which means NaN")
-    index = packed.reshape(*scale.shape, -1).to(torch.int32, copy=True)
+    index = _allocate(packed, torch.int32).copy_(packed).view(*scale.shape, -1)
     index += 256 * scale.int()[..., None]
     return _look_up(_mxfp4_pairs(dtype, packed.device), index).view(*scale.shape[:-1], -1)
 

@@ -38,6 +38,7 @@ class StoredMatrix(Tensor):
         for block in self.weights.blocks(self.stored_name, self.like.dtype):
             rows, row = slice(row, row + len(block)), row + len(block)
             parts.append(F.linear(x, block.to(x.device), None if bias is None else bias[rows]))
+            del block  # so that the next one takes its place in the cache
         return torch.cat(parts, dim=-1)
 
     @classmethod

@@ -21,6 +21,7 @@ from kimi_ref.weights.names import UNUSED, stored_as, stored_tensors, weight_sha
 DTYPES = {"BF16": torch.bfloat16, "F32": torch.float32, "F8_E4M3": torch.float8_e4m3fn}
 # The root mean square of each format's uniformly drawn codes.
 CODE_RMS = {"U8": 2.93, "BF16": 4.64, "F32": 448 / math.sqrt(3)}
+PIECE = 2**16  # values converted at a time, within the CPU's cache
 
 
 def _split(name: str) -> tuple[str, str]:
@@ -75,7 +76,8 @@ class Seeded:
         self.config, self.seed = config, seed
         self.headers = SeededHeaders(config, storage)
 
-    def _bits(self, name: str, shape: Shape, rows: slice, dtype: torch.dtype) -> Tensor:
+    def _bits(self, name: str, rows: slice, dtype: torch.dtype) -> Tensor:
+        shape = self.headers[name].shape
         first, last, _ = rows.indices(shape[0])
         row_bytes = math.prod(shape[1:]) * dtype.itemsize
         (skipped, offset), size = divmod(first * row_bytes, 8), (last - first) * row_bytes
@@ -84,29 +86,36 @@ class Seeded:
         raw = torch.from_numpy(stream.random_raw((offset + size + 7) // 8).view(np.uint8))
         return raw[offset : offset + size].view(dtype).view(-1, *shape[1:])
 
-    def _uniform(self, name: str, shape: Shape, rows: slice, centre: float, half: float) -> Tensor:
-        values = self._bits(name, shape, rows, torch.int16).float().mul_(half / 2**15)
-        return values.add_(centre) if centre else values
+    def _uniform(
+        self, name: str, rows: slice, centre: float, half: float, dtype: torch.dtype
+    ) -> Tensor:
+        bits = self._bits(name, rows, torch.int16)
+        values = bits.view(dtype) if dtype.itemsize == 2 else torch.empty_like(bits, dtype=dtype)
+        for source, target in zip(*(x.view(-1).split(PIECE) for x in (bits, values)), strict=True):
+            piece = source.float().mul_(half / 2**15)
+            target.copy_(piece.add_(centre) if centre else piece)
+        return values
 
     def read(self, name: str, rows: slice = slice(None)) -> Tensor:
         shape, dtype = self.headers[name]
         if name.endswith(UNUSED):
-            return self._uniform(name, shape, rows, 0.5, 0.5).to(DTYPES[dtype])
+            return self._uniform(name, rows, 0.5, 0.5, DTYPES[dtype])
         weight, suffix = _split(name)
         decoded_shape = weight_shape(weight, self.config)
         if suffix == "_shape":
             return torch.tensor(decoded_shape, dtype=torch.int32)[rows]
         if suffix == "_packed":
-            return self._bits(name, shape, rows, torch.uint8 if dtype == "U8" else torch.int32)
+            return self._bits(name, rows, torch.uint8 if dtype == "U8" else torch.int32)
         centre, half = _value_range(weight, decoded_shape, self.config)
         if suffix:  # a scale, which gives the codes the spread that plain weights would have
             scale = half / math.sqrt(3) / CODE_RMS[dtype]
             if dtype == "U8":
-                return self._uniform(name, shape, rows, 127 + math.log2(scale), 1).round().byte()
+                exponents = self._uniform(name, rows, 127 + math.log2(scale), 1, torch.float32)
+                return exponents.round_().byte()
             centre, half = scale, 0.4 * scale
         elif dtype == "F8_E4M3":
             half = 448
-        values = self._uniform(name, shape, rows, centre, half)
+        values = self._uniform(name, rows, centre, half, DTYPES[dtype])
         if name.endswith("A_log") and len(shape) == 1:
             values[torch.arange(shape[0])[rows] >= decoded_shape[0]] = 0
-        return values.to(DTYPES[dtype])
+        return values

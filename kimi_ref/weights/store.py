@@ -18,6 +18,7 @@ from kimi_ref.weights.formats import (
     decode_fp8,
     decode_int4,
     decode_mxfp4,
+    decode_plain,
     stored_kind,
 )
 from kimi_ref.weights.names import weight_shape
@@ -98,8 +99,8 @@ class Weights:
             stored = read(name).flatten()
             if stored[shape[0] :].any():
                 raise InputError(f"the padding after its {shape[0]} heads is not zero")
-            return Tensor.to, [stored[: shape[0]][rows]]
-        return Tensor.to, [read(name, rows)]
+            return decode_plain, [stored[: shape[0]][rows]]
+        return decode_plain, [read(name, rows)]
 
 
 def _four_bit(decode: Callable[..., Tensor], name: str, *args: object) -> Tensor:
