@@ -11,7 +11,7 @@ from kimi_ref.common.precision import upcast
 Visible = Callable[[slice], Tensor]
 """Gives the mask [B, t, S] of a slice of queries, so that the whole mask need never exist."""
 
-BLOCK_SCORES = 2**24
+BLOCK_SCORES, BLOCK_QUERIES = 2**22, 256  # the most that a block holds of each
 
 
 def attention(q: Tensor, k: Tensor, v: Tensor, scale: float, mask: Tensor | None = None) -> Tensor:
@@ -37,7 +37,7 @@ def fused_attention(
 def query_blocks(queries: int, scores_per_query: int) -> list[slice]:
     if torch.compiler.is_exporting():  # a graph cannot loop over a length that varies
         return [slice(None)]
-    step = max(1, BLOCK_SCORES // scores_per_query)
+    step = max(1, min(BLOCK_SCORES // scores_per_query, BLOCK_QUERIES))
     return [slice(start, start + step) for start in range(0, queries, step)]
 
 
@@ -45,14 +45,21 @@ def blocked_attention(q: Tensor, k: Tensor, v: Tensor, scale: float, visible: Vi
     """`attention`, a block of queries at a time, each over only the keys that it can see."""
     if torch.compiler.is_exporting():
         return attention(q, k, v, scale, visible(slice(None)))
-    # The fused kernel skips the rounding of 16-bit scores, and is slow on unequal widths.
-    fused = q.dtype.itemsize > 2 and k.shape[2:] == v.shape[2:]
-    kernel = fused_attention if fused else attention
-    blocks = []
-    for rows in query_blocks(q.shape[1], k.shape[0] * k.shape[1] * q.shape[2]):
-        mask = visible(rows)
-        seen = mask.flatten(0, 1).any(0).nonzero()
-        keys = slice(int(seen[0]), int(seen[-1]) + 1)
-        needed = None if mask[..., keys].all() else mask[..., keys]
-        blocks.append(kernel(q[:, rows], k[:, keys], v[:, keys], scale, needed))
+    (batch, queries, heads, _), (_, length, _, width) = q.shape, v.shape
+    # The fused kernel skips the rounding of 16-bit scores. On a CPU it never holds all of them.
+    fused = q.dtype.itemsize > 2 and q.is_cpu and width <= k.shape[-1]
+    if fused and width < k.shape[-1]:  # it needs values as wide as the keys
+        v = F.pad(v, (0, k.shape[-1] - width))
+    kernel, blocks = fused_attention if fused else attention, []
+    for rows in query_blocks(queries, batch * length * (1 if fused else heads)):
+        keys, mask = _seen(visible(rows))
+        blocks.append(kernel(q[:, rows], k[:, keys], v[:, keys], scale, mask)[..., :width])
     return torch.cat(blocks, dim=1)
+
+
+def _seen(mask: Tensor) -> tuple[slice, Tensor | None]:
+    """The span of keys that any query sees, and the mask over it unless that hides nothing."""
+    flags = mask.view(torch.uint8)  # bytes reduce much faster than booleans
+    seen = flags.amax((0, 1))
+    keys = slice(int(seen.argmax()), len(seen) - int(seen.flip(0).argmax()))
+    return keys, None if flags[..., keys].amin() else mask[..., keys]

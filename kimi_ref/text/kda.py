@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from kimi_ref.common.norm import rms_norm
 from kimi_ref.common.op import Op
 from kimi_ref.common.precision import KeepsFloat32, upcast
-from kimi_ref.config import KDAConfig
+from kimi_ref.common.shapes import check_shapes
+from kimi_ref.config import InputError, KDAConfig
 from kimi_ref.text.cache import KDACache
 from kimi_ref.text.layout import Layout, each_sequence
 
@@ -32,7 +33,7 @@ def recurrent_kda(
     """
     if cu_seqlens is not None:
         return each_sequence(recurrent_kda, (q, k, v, log_decay, beta), state, cu_seqlens)
-    out, state = [v[:, :0]], _first_state(k, v, state)
+    out, state = [v[:, :0]], _first_state(q, k, v, log_decay, beta, state)
     q, k, log_decay, beta = (x.to(state.dtype) for x in (q, k, log_decay, beta))
     for t in range(q.shape[1]):
         state = log_decay[:, t, :, :, None].exp() * state
@@ -54,56 +55,84 @@ def chunked_kda(
     chunk_size: int = 32,
 ) -> tuple[Tensor, Tensor]:
     """`recurrent_kda`, a chunk at a time: one triangular system gives all its corrections."""
+    if chunk_size < 1:
+        raise InputError(f"chunk_size: must be at least 1, got {chunk_size}")
     if cu_seqlens is not None:
         one = partial(chunked_kda, chunk_size=chunk_size)
         return each_sequence(one, (q, k, v, log_decay, beta), state, cu_seqlens)
-    out, state = [v[:, :0]], _first_state(k, v, state)
+    state = _first_state(q, k, v, log_decay, beta, state).flatten(0, 1).clone()
+    out, scale = v.new_empty(v.shape), q.shape[-1] ** -0.5
     for start in range(0, q.shape[1], chunk_size):
-        size = min(chunk_size, q.shape[1] - start)
-        # Filling up to a power of two adds tokens that neither decay nor write.
-        fill = (0, 0, 0, (1 << (size - 1).bit_length()) - size)
+        rows = slice(start, min(start + chunk_size, q.shape[1]))
         qc, kc, vc, gc, bc = (
-            F.pad(x[:, start : start + size].transpose(1, 2).to(state.dtype), fill)
-            for x in (q, k, v, log_decay, beta[..., None])
+            _chunk(x[:, rows]).to(state.dtype) for x in (q, k, v, log_decay, beta[..., None])
         )
-        qk, kk, q_in, k_in, k_out, total = _decayed_products(qc, kc, gc.exp())
+        scores, q_and_k, k_out, total = _decayed_scores(qc, kc, gc.exp())
+        (qk, kk), (read, recalled) = _unzip(scores), _unzip(_product(q_and_k, state))
+        # (1 + beta kk) fix = beta (v - recalled), transposed into LAPACK's own memory order.
         fix = torch.linalg.solve_triangular(
-            bc * kk, bc * (vc - k_in @ state), upper=False, unitriangular=True
-        )
-        read = (q_in @ state + qk @ fix)[:, :, :size] * q.shape[-1] ** -0.5
-        out.append(read.transpose(1, 2).to(v.dtype))
-        state = total.mT * state + k_out.mT @ fix
-    return torch.cat(out, dim=1), state
+            (bc * kk).mT, (bc * (vc - recalled)).mT, upper=True, left=False, unitriangular=True
+        ).mT
+        read = read.baddbmm(qk, fix, beta=scale, alpha=scale).unflatten(0, (len(v), -1))
+        out[:, rows] = read[:, :, : rows.stop - start].transpose(1, 2)
+        state.mul_(total.mT).baddbmm_(k_out.mT, fix)
+    return out, state.unflatten(0, (len(v), -1))
 
 
-def _first_state(k: Tensor, v: Tensor, state: Tensor | None) -> Tensor:
+def _first_state(
+    q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, state: Tensor | None
+) -> Tensor:
+    axes = "BTHK BTHK BTHV BTHK BTH BHKV"
+    check_shapes(axes, q=q, k=k, v=v, log_decay=log_decay, beta=beta, state=state)
     zeros = upcast(v.new_zeros(k.shape[0], *k.shape[2:], v.shape[-1]))
     return zeros if state is None else state.to(zeros.dtype)
 
 
-def _decayed_products(q: Tensor, k: Tensor, decay: Tensor) -> tuple[Tensor, ...]:
-    """Within one chunk of C tokens, all [B, H, C, K]:
+def _chunk(x: Tensor) -> Tensor:
+    """[B, t, H, K] -> [B * H, C, K], filled to a power of two with tokens that change nothing."""
+    x, fill = x.transpose(1, 2).flatten(0, 1), (1 << (x.shape[1] - 1).bit_length()) - x.shape[1]
+    return F.pad(x, (0, 0, 0, fill)) if fill else x
 
-    qk, kk [B, H, C, C]: q_i . k_j and k_i . k_j, decayed from j to i, for j <= i;
-    q_in, k_in: decayed from the chunk's start; k_out: to its end; total [B, H, 1, K].
 
-    Blocks of tokens are joined in pairs. Every factor is at most 1, so nothing overflows and
-    no sum of large logarithms loses digits.
+def _decayed_scores(q: Tensor, k: Tensor, decay: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Within one chunk, from three of [N, C, K]. Rows for q and for k alternate in:
+
+    scores [N, 2C, C]: q_i . k_j for j <= i, and k_i . k_j for j < i, decayed from j to i;
+    q_and_k [N, 2C, K]: decayed from the chunk's start.
+    k_out [N, C, K] is decayed to its end, and total [N, 1, K] is the decay across it.
+
+    Blocks of 1, 2, 4... tokens are joined in pairs. Every factor is at most 1, so nothing
+    overflows and no sum of large logarithms loses digits.
     """
     negligible = torch.finfo(decay.dtype).tiny ** 0.25  # smaller factors breed slow denormals
-    total = F.threshold(decay, negligible, 0)[..., None, :]  # [B, H, blocks, size, K]
-    both, k_out = torch.stack([q, k])[..., None, :], k[..., None, :]
-    products, both = (both * k_out).sum(-1, keepdim=True), both * total
-    while total.shape[-3] > 1:
-        (p0, p1), (in0, in1), (out0, out1), (total0, total1) = (
-            x.unflatten(-3, (-1, 2)).unbind(-3) for x in (products, both, k_out, total)
-        )
-        lower = torch.cat([in1 @ out0.mT, p1], dim=-1)
-        products = torch.cat([F.pad(p0, (0, p0.shape[-1])), lower], dim=-2)
-        both = torch.cat([in0, in1 * total0], dim=-2)
-        k_out = torch.cat([out0 * total1, out1], dim=-2)
-        total = F.threshold(total0 * total1, negligible, 0)
-    return *products.squeeze(-3), *both.squeeze(-3), k_out.squeeze(-3), total.squeeze(-3)
+    total, size = F.threshold(decay, negligible, 0), 1
+    scores = F.pad((q * k).sum(-1, keepdim=True), (0, 1)).view(-1, 2, 1)
+    q_and_k = torch.stack([q, k], dim=2).contiguous().mul_(total[:, :, None]).flatten(1, 2)
+    k_out = k.clone(memory_format=torch.contiguous_format)
+    while size < k.shape[1]:
+        (scores0, scores1), (total0, total1) = _pairs(scores, 2 * size), _pairs(total, 1)
+        later, earlier = _pairs(q_and_k, 2 * size)[1], _pairs(k_out, size)[0]
+        across = torch.cat([_product(later, earlier.mT), scores1], dim=2)
+        scores = torch.cat([F.pad(scores0, (0, size)), across], dim=1)
+        later.mul_(total0)
+        earlier.mul_(total1)
+        total, size = F.threshold(total0 * total1, negligible, 0), 2 * size
+    return scores, q_and_k, k_out, total
+
+
+def _pairs(x: Tensor, rows: int) -> tuple[Tensor, Tensor]:
+    """The even and the odd blocks of `rows` rows. Of a contiguous tensor, these are views."""
+    x = x.reshape(-1, 2, rows, x.shape[-1])
+    return x[:, 0], x[:, 1]
+
+
+def _unzip(x: Tensor) -> tuple[Tensor, Tensor]:
+    return x[:, 0::2], x[:, 1::2]
+
+
+def _product(a: Tensor, b: Tensor) -> Tensor:
+    """a @ b, where either is about to be updated in place: autograd then needs copies."""
+    return a.clone().bmm(b.clone()) if a.requires_grad or b.requires_grad else a.bmm(b)
 
 
 def short_conv(
@@ -118,6 +147,7 @@ def short_conv(
     x [B, T, C]; weight [C, 1, W]; history [B, W - 1, C]; real [B, T] is false on padding,
     which is stepped over -> [B, T, C] and the new history.
     """
+    check_shapes("BTC C1W BT", x=x, weight=weight, real=real)
     real = torch.ones_like(x[..., 0], dtype=torch.bool) if real is None else real
     if cu_seqlens is not None:
         return each_sequence(
@@ -129,6 +159,9 @@ def short_conv(
     # Close the gaps: real tokens move to the front, in order, and padding goes behind them.
     slot = torch.where(real, real.cumsum(1), count + (~real).cumsum(1)) - 1
     history = x.new_zeros(batch, past, channels) if history is None else history
+    if history.shape != (batch, past, channels):
+        expected = [batch, past, channels]
+        raise InputError(f"history: expected shape {expected}, got {list(history.shape)}")
     line = torch.cat([history, torch.zeros_like(x).index_put((row, slot), x)], dim=1)
     taps = upcast(weight[:, 0]).T.contiguous()
     out = line[:, past:] * taps[past]
@@ -150,6 +183,9 @@ def kda_log_decay(
 
     f [B, T, H, K]; a_log [H]; dt_bias [H * K] -> [B, T, H, K], at least float32
     """
+    check_shapes("*HK H", f=f, a_log=a_log)
+    if dt_bias.numel() != f.shape[-2] * f.shape[-1]:
+        raise InputError(f"dt_bias: expected one for each channel, got {list(dt_bias.shape)}")
     z, rate = upcast(f) + dt_bias.view(f.shape[-2:]), upcast(a_log).exp()[:, None]
     if lower_bound is None:
         return -rate * F.softplus(z, threshold=40)  # the default of 20 is not exact in float64

@@ -3,14 +3,13 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from kimi_ref.errors import InputError
-from kimi_ref.weights.fields import Fields
 
 __all__ = ["decode_fp8", "decode_int4", "decode_mxfp4"]
 
@@ -55,32 +54,6 @@ def stored_kind(name: str, headers: Mapping[str, Header]) -> str | None:
         return "mxfp4" if scale.dtype == "U8" else "int4"
     plain = headers.get(name)
     return "fp8" if f"{name}_scale_inv" in headers or (plain and plain.dtype == "F8_E4M3") else None
-
-
-def parse_blocking(document: Mapping[str, Any], where: str) -> Blocking:
-    """Read a config's `quantization_config`, and refuse by name what cannot be decoded."""
-    top = Fields(document, f"{where}: ")
-    owners = [top, top.section("text_config")] if "text_config" in document else [top]
-    for owner in owners:
-        owner.one_of("quantization", None, default=None)  # MLX's own formats
-        if owner.is_null("quantization_config", None):
-            continue
-        f = owner.section("quantization_config")
-        if f.one_of("quant_method", "fp8", "compressed-tensors") == "fp8":
-            f.one_of("fmt", "e4m3", default="e4m3")
-            if len(block := f.counts("weight_block_size")) != 2:
-                f.refuse("weight_block_size", f"expected two numbers, got {list(block)}")
-            return Blocking(block=(block[0], block[1]))
-        f.one_of("format", "pack-quantized", "mxfp4-pack-quantized")
-        groups, size = f.section("config_groups"), 32
-        for name in groups.values:
-            weights = groups.section(name).section("weights")
-            weights.one_of("num_bits", 4)
-            weights.one_of("symmetric", True, default=True)
-            weights.one_of("strategy", "group", default="group")
-            size = weights.count("group_size")
-        return Blocking(group=size)
-    return Blocking()
 
 
 def _finite(scale: Tensor) -> Tensor:
