@@ -1,0 +1,73 @@
+"""`preprocess`, and what can be known of its result without running it."""
+
+import math
+from collections.abc import Iterable, Iterator
+from numbers import Integral
+
+import torch
+from PIL import Image
+from torch import Tensor
+
+from kimi_ref.errors import InputError
+from kimi_ref.limits import check_limit
+from kimi_ref.media.config import MediaConfig, Size
+from kimi_ref.media.footage import Footage, Picture, Video, decoding, open_footage
+from kimi_ref.media.plan import Item, plan_item, plan_items
+from kimi_ref.media.settings import MediaSource, media_config
+from kimi_ref.media.steps import has_alpha, normalise, to_levels, to_patches
+
+Items = Iterable[Picture | Video | list[Picture] | tuple[Picture, ...]] | Picture | Video
+
+
+def pictures(footage: Footage, items: list[Item]) -> Iterator[tuple[Item, Image.Image]]:
+    """Each frame that the items use, decoded."""
+    wanted = [(item, frame) for item in items for frame in item.frames]
+    for (item, _), image in zip(wanted, footage.read([n for _, n in wanted]), strict=True):
+        if footage.frames is not None:  # video is true colour, however a file packs its frames
+            with decoding(footage.name):
+                image = image.convert("RGBA" if has_alpha(image) else "RGB")
+        yield item, image
+
+
+def plan_all(items: Items, config: MediaConfig) -> list[tuple[Footage, list[Item]]]:
+    plans = [(footage, plan_items(footage, config)) for footage in open_footage(items)]
+    patches = sum(math.prod(item.grid) for _, planned in plans for item in planned)
+    check_limit("items", patches, "patches")
+    return plans
+
+
+def preprocess(items: Items, source: MediaSource) -> dict[str, Tensor]:
+    """Turn images and videos into `pixel_values` [patches, 3, 14, 14] and `grid_thws` [items, 3].
+
+    Args:
+        items: in prompt order. An image is a path or a Pillow image. A video is an animated
+            file, a list of frames or a `kimi_ref.media.Video`, and gives one item per chunk.
+        source: a release or preset, a checkpoint folder, or a loaded model.
+    """
+    config = media_config(source)
+    plans = plan_all(items, config)
+    grids = torch.tensor([item.grid for _, planned in plans for item in planned])
+    shape = (int(grids.prod(1).sum()), 3, config.patch_size, config.patch_size)
+    pixel_values, end = torch.empty(shape, dtype=torch.float32), 0
+    for footage, planned in plans:
+        for item, image in pictures(footage, planned):
+            with decoding(footage.name):
+                levels = to_levels(image, item.resized, config)
+            patches = to_patches(normalise(levels, config), config)
+            pixel_values.numpy()[end : end + len(patches)] = patches
+            end += len(patches)
+    return {"pixel_values": pixel_values, "grid_thws": grids}
+
+
+def describe(items: Items, source: MediaSource) -> list[Item]:
+    """What a prompt needs to know of each item: its size, its tokens and a chunk's timestamp."""
+    return [item for _, planned in plan_all(items, media_config(source)) for item in planned]
+
+
+def count_tokens(size: Size, source: MediaSource) -> int:
+    """How many tokens an image of `size`, (width, height) in pixels, becomes."""
+    sides = size if isinstance(size, tuple | list) else ()
+    if len(sides) != 2 or not all(isinstance(n, Integral) and 0 < n < 2**31 for n in sides):
+        raise InputError(f"size: expected a positive whole (width, height), got {size!r}")
+    config = media_config(source)
+    return plan_item("size", (int(size[0]), int(size[1])), config.image_patches, config).tokens
