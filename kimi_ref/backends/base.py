@@ -8,10 +8,11 @@ from typing import ClassVar
 
 from torch import Tensor
 
+from kimi_ref.backends.deviation import Deviation
 from kimi_ref.errors import InputError
 from kimi_ref.model import Kimi
 
-__all__ = ["Backend", "Capabilities", "Options"]
+__all__ = ["Backend", "Capabilities", "Deviation", "Options"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,13 +25,16 @@ class Capabilities:
     batches: bool = False
     padding: bool = False
     steps: bool = False  # prefill, then decode
+    chunks: bool = False  # steps of several tokens after the first
     max_tokens: int | None = None  # after media is inserted
+    max_patches: int | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
     precision: str | None = None  # to run in, where the backend can choose
     names: Mapping[str, str] = field(default_factory=dict)  # a foreign graph's name -> ours
+    corrections: tuple[str, ...] = ()  # the deviations that the backend is to repair
 
 
 class Backend(ABC):
@@ -38,8 +42,10 @@ class Backend(ABC):
 
     name: ClassVar[str]
     packages: ClassVar[tuple[str, ...]]  # distributions it needs; the first gives its version
+    extra: ClassVar[str | None] = None  # of kimi-ref, if not the one named after a built-in backend
     suffixes: ClassVar[tuple[str, ...]] = ()  # of the artifact files that it runs
     releases: ClassVar[tuple[str, ...]] = ()  # that it implements; empty for any
+    deviations: ClassVar[tuple[Deviation, ...]] = ()
 
     capabilities: Capabilities
     # Passed on to `diff`: what the backend does on purpose. Never a tolerance.

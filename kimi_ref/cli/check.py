@@ -1,0 +1,66 @@
+"""`kimi-ref check`"""
+
+import argparse
+from pathlib import Path
+
+from kimi_ref.cli.options import EXIT_STATUS, PRECISIONS, add_source, emit, load_model
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_source(parser)
+    parser.add_argument(
+        "artifact",
+        metavar="ARTIFACT",
+        help="a .pt2 (loading one can run code), .onnx, .xml, .pte or .gguf file, a folder of "
+        "them, or a backend: transformers, pt2, onnx, openvino, executorch, mlx, mlx-lm, llamacpp",
+    )
+    add = parser.add_argument
+    add("--backend", metavar="NAME", help="what runs the artifact, where its suffix does not say")
+    add("--precision", choices=PRECISIONS, help="to run a backend in, or that an artifact uses")
+    add(
+        "--declare",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="what the backend does on purpose, such as fp8-kv-cache",
+    )
+    add(
+        "--correct",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="repair or declare one of the backend's known deviations, or `all`",
+    )
+    add("--names", type=Path, metavar="JSON", help="a foreign graph's names -> ours")
+    add("--examples", type=int, metavar="N", help="shapes to draw after the standard ones (8)")
+    add("--input-seed", type=int, default=0, metavar="N", help="of the drawn inputs (default 0)")
+    add("--inputs", type=Path, metavar="DUMP", help="run only this dump's inputs")
+    add("--no-shrink", action="store_true", help="report failures at the size they were found")
+    add(
+        "--out",
+        type=Path,
+        metavar="DIR",
+        help="where failures are saved (default kimi-ref-failures; with --inputs, nowhere)",
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    from kimi_ref.backends import check
+
+    model = load_model(args)
+    result = check(
+        model,
+        args.artifact,
+        backend=args.backend,
+        precision=args.precision,
+        declare=args.declare,
+        correct=args.correct,
+        names=args.names,
+        examples=args.examples,
+        seed=args.input_seed,
+        inputs=args.inputs,
+        shrink=not args.no_shrink,
+        out=args.out or (None if args.inputs else "kimi-ref-failures"),
+    )
+    emit(args, result, result.to_dict())
+    return EXIT_STATUS[result.verdict]
