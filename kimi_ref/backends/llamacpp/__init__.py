@@ -1,0 +1,158 @@
+"""llama.cpp, through llama-cpp-python, on GGUF files."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+from collections import defaultdict
+from collections.abc import Mapping
+from itertools import pairwise
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import numpy as np
+import torch
+from einops import rearrange
+from torch import Tensor
+
+from kimi_ref.backends.base import Backend, Capabilities, Options
+from kimi_ref.backends.deviation import Deviation
+from kimi_ref.backends.engine_inputs import plan_steps
+from kimi_ref.backends.llamacpp import worker
+from kimi_ref.backends.llamacpp.reader import GgufWeights, find_files
+from kimi_ref.backends.llamacpp.taps import TEXT_TAPS, TOWER_TAPS, text_taps, tower_taps
+from kimi_ref.backends.llamacpp.writer import write_gguf
+from kimi_ref.errors import InputError
+from kimi_ref.model import Kimi
+from kimi_ref.vision.geometry import checked_grids
+
+__all__ = ["LlamaCpp", "write_gguf"]
+
+# ggml casts the activations to the matrix's type before each product. Narrowest first.
+_FLOAT_TYPES = {"bfloat16": "BF16", "float16": "F16", "float32": "F32"}
+
+
+class LlamaCpp(Backend):
+    name = "llamacpp"
+    packages = ("llama-cpp-python", "gguf")
+    suffixes = (".gguf",)
+    releases = ("kimi-linear", "kimi-k3", "kimi-k3.1")
+    deviations = (
+        Deviation(
+            "l2-eps",
+            releases,
+            "KDA's L2 norm uses `rms_norm_eps`, not 1e-6",
+            lambda config: {"l2_eps": config.text.norm_eps},
+        ),
+        Deviation(
+            "latent-eps",
+            releases,
+            "MLA's latent norms use `rms_norm_eps`, not 1e-6",
+            lambda config: {"latent_eps": config.text.norm_eps},
+        ),
+    )
+
+    def __init__(
+        self, model: Kimi, artifact: Path | None = None, options: Options | None = None
+    ) -> None:
+        super().__init__(model, artifact, options)
+        if artifact is None:
+            if (precision := self.options.precision or "float32") not in _FLOAT_TYPES:
+                raise InputError(f"precision: llamacpp runs in {', '.join(_FLOAT_TYPES)}")
+            self._scratch = TemporaryDirectory(prefix="kimi-ref-")
+            artifact = Path(self._scratch.name) / "gguf"
+            write_gguf(model, artifact, _FLOAT_TYPES[precision])
+        shards, self._tower = find_files(artifact, vision=bool(model.config.vision))
+        self._file = shards[0]
+        self._weights = GgufWeights(model, shards, self._tower)
+        self.capabilities = Capabilities(images=bool(self._tower), steps=True, chunks=True)
+
+        text, vision = self._weights.types(tower=False), self._weights.types(tower=True)
+        self.precision = {"text": _narrowest(text | {"F32"})}
+        if self._tower:  # pixels and the GELU table are float16, whatever the weights
+            self.precision = {**self.precision, "vision": _narrowest(vision | {"F16"})}
+        if (text | vision) - set(_FLOAT_TYPES.values()):
+            self.declare = ("int8-activations",)
+
+    @classmethod
+    def write_checkpoint(cls, model: Kimi, folder: Path) -> None:
+        write_gguf(model, folder)
+
+    def weights(self) -> Mapping[str, Tensor] | None:
+        return self._weights if self.artifact else None
+
+    def run(self, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        steps = plan_steps(self.name, self.model, inputs)
+        arrays: dict[str, Tensor] = {}
+        taps: dict[str, Tensor] = {}
+        if "pixel_values" in inputs:
+            # llama.cpp takes 8-bit pictures, so the golden model is given those too.
+            levels = ((inputs["pixel_values"].float() + 1) * 127.5).round().clamp(0, 255)
+            arrays = self._pictures(levels.byte(), inputs["grid_thws"])
+            taps["pixel_values"] = levels / 127.5 - 1
+        request: dict[str, Any] = {"images": len(arrays), "spans": []}
+        if steps:
+            if len(ids := inputs["input_ids"]) != 1:
+                raise InputError(f"input_ids: llamacpp runs one sequence, not {len(ids)}")
+            media = (ids[0] == self.model.config.media_token_id if arrays else ids[0] < 0).long()
+            arrays["ids"] = ids[0].masked_fill(media.bool(), -1)
+            # One batch holds either ids or features.
+            edges = {0, *(end for _, end in steps), *(media.diff().nonzero()[:, 0] + 1).tolist()}
+            request["spans"] = list(pairwise(sorted(edges)))
+        tower, text = self._evaluate(request, arrays)
+        return taps | tower_taps(tower, self.model) | text_taps(text, self.model)
+
+    def _pictures(self, patches: Tensor, grid_thws: Tensor) -> dict[str, Tensor]:
+        if not (self._tower and self.model.config.vision):
+            raise InputError(f"pixel_values: there is no mmproj file beside {self._file}")
+        grids = checked_grids(grid_thws, self.model.config.vision)
+        if any(t > 1 for t, _, _ in grids):
+            raise InputError("grid_thws: llamacpp takes stills, not clips")
+        items = patches.split([h * w for _, h, w in grids])
+        return {
+            f"image{n}": rearrange(item, "(h w) c y x -> (h y) (w x) c", h=grids[n][1])
+            for n, item in enumerate(items)
+        }
+
+    def _evaluate(
+        self, request: dict[str, Any], arrays: Mapping[str, Tensor]
+    ) -> list[dict[str, list[Tensor]]]:
+        request = request | {
+            "model": str(self._file),
+            "tower": str(self._tower),
+            "threads": torch.get_num_threads(),
+            "tower_taps": list(TOWER_TAPS),
+            "text_taps": list(TEXT_TAPS),
+        }
+        with TemporaryDirectory(prefix="kimi-ref-") as scratch:
+            folder = Path(scratch)
+            (folder / "request.json").write_text(json.dumps(request))
+            saved: dict[str, Any] = {name: value.cpu().numpy() for name, value in arrays.items()}
+            np.savez(folder / "inputs.npz", **saved)
+            done = subprocess.run(
+                [sys.executable, "-P", worker.__file__, scratch],
+                capture_output=True,
+                env=os.environ | {"GGML_NO_BACKTRACE": "1"},  # it would start a debugger
+            )
+            log = " / ".join(done.stderr.decode(errors="replace").strip().splitlines()[-4:])
+            if done.returncode == worker.CANNOT_LOAD:
+                raise InputError(f"{self._file}: llama.cpp cannot load it or its tower: {log}")
+            if done.returncode < 0:
+                raise RuntimeError(f"llama.cpp died ({signal.strsignal(-done.returncode)}): {log}")
+            if done.returncode:
+                raise RuntimeError(f"llama.cpp failed: {log}")
+            return [_read_graph(folder / f"{part}.npz") for part in ("tower", "text")]
+
+
+def _narrowest(types: set[str]) -> str:
+    return next(precision for precision, kind in _FLOAT_TYPES.items() if kind in types)
+
+
+def _read_graph(path: Path) -> dict[str, list[Tensor]]:
+    graph = defaultdict(list)
+    with np.load(path) as arrays:
+        for key in arrays.files:
+            graph[key.split()[0]].append(torch.from_numpy(arrays[key]))
+    return graph

@@ -1,0 +1,159 @@
+"""GGUF files read back: which files make up a model, and their weights by released names."""
+
+import math
+import re
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kimi_ref.backends.engine_weights import EngineWeights, join_kv_b
+from kimi_ref.backends.llamacpp import layout
+from kimi_ref.errors import InputError
+from kimi_ref.files import refuse_lfs_pointer
+from kimi_ref.model import Kimi
+from kimi_ref.weights.held import Held
+from kimi_ref.weights.names import parameter_of
+
+_SHARD = re.compile(r"-\d{5}-of-(\d{5})\.gguf$")
+_OF_QKV = re.compile(r"attn_[qkv]\.")
+
+
+def _shards(path: Path) -> list[Path]:
+    if not (split := _SHARD.search(path.name)):
+        return [path]
+    stem, count = path.name[: split.start()], split[1]
+    return [path.with_name(f"{stem}-{n + 1:05}-of-{count}.gguf") for n in range(int(count))]
+
+
+def find_files(artifact: Path, vision: bool) -> tuple[list[Path], Path | None]:
+    """The text model's shards, and the tower: the one `mmproj` file beside them, if any."""
+    if not artifact.exists():
+        raise InputError(f"{artifact}: no such file or folder")
+    beside = sorted((artifact if artifact.is_dir() else artifact.parent).glob("*.gguf"))
+    towers = [path for path in beside if "mmproj" in path.name]
+    models = {_shards(path)[0] for path in beside if path not in towers}
+    if artifact in towers:
+        towers = [artifact]
+    elif artifact.is_file():
+        models = {_shards(artifact)[0]}
+    if len(models) != 1:
+        raise InputError(f"{artifact}: expected one text model in GGUF there, found {len(models)}")
+    if not vision:
+        if artifact in towers:
+            raise InputError(f"{artifact}: holds a tower, but the source has none")
+        towers = []
+    if len(towers) > 1:
+        raise InputError(
+            f"{artifact}: {' and '.join(path.name for path in towers)} could each be its tower; "
+            "name one of them as the artifact, or move the others"
+        )
+    return _shards(models.pop()), next(iter(towers), None)
+
+
+def _open(path: Path) -> Any:
+    import gguf
+
+    try:
+        refuse_lfs_pointer(path)
+        return gguf.GGUFReader(path)
+    except InputError:
+        raise
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}") from error
+    except (ValueError, IndexError, KeyError, OverflowError) as error:
+        raise InputError(f"{path}: not a GGUF file, or a damaged one: {error}") from error
+
+
+class GgufWeights(EngineWeights):
+    """Where conversion loses the released form, the source helps to restore it, in such a way
+    that the result differs from the source exactly when the stored tensor is wrong.
+    """
+
+    def __init__(self, model: Kimi, shards: list[Path], tower: Path | None) -> None:
+        super().__init__(model.config, tower=bool(tower))
+        self.config, self.source, self.where = model.config, Held(model), shards[0]
+        readers = [_open(path) for path in [*shards, *filter(None, [tower])]]
+        self.tensors = {tensor.name: tensor for reader in readers for tensor in reader.tensors}
+        kind = layout.architecture(model.config)
+        self._expect(readers[0], "general.architecture", kind)
+        self._expect(readers[0], f"{kind}.block_count", model.config.text.layers)
+        for name, shape in self.shapes.items():
+            self._check_size(name, math.prod(shape))
+
+    def _expect(self, reader: Any, key: str, expected: object) -> None:
+        field = reader.get_field(key)
+        if (found := field and field.contents()) != expected:
+            raise InputError(f"{self.where}: {key} is {found!r}, but the source's is {expected!r}")
+
+    def _stored_names(self, name: str) -> tuple[str, ...]:
+        stored = layout.gguf_name(name, self.config)
+        if stored in self.tensors:
+            return (stored,)
+        if name.endswith("kv_b_proj.weight"):
+            return layout.kv_b_names(stored)
+        joined = _OF_QKV.sub("attn_qkv.", stored)  # by the converter's --fuse-qkv
+        return (joined if joined in self.tensors else stored,)
+
+    def _check_size(self, name: str, expected: int) -> None:
+        names, moe = self._stored_names(name), self.config.text.moe
+        if absent := [stored for stored in names if stored not in self.tensors]:
+            raise InputError(f"{self.where}: lacks {absent[0]}, which holds the source's {name}")
+        if moe and parameter_of(name)[1] is not None:
+            expected *= moe.experts
+        elif "attn_qkv" in names[0] and not layout.in_tower(names[0]):
+            expected *= 3
+        if (found := sum(self.tensors[stored].n_elements for stored in names)) != expected:
+            raise InputError(
+                f"{self.where}: {names[0]} has {found:,} values where the source's {name} calls "
+                f"for {expected:,}; was it converted from another model?"
+            )
+
+    def types(self, tower: bool) -> set[str]:
+        """The ggml types in which the tower, or the text model, is stored."""
+        tensors = [t for name, t in self.tensors.items() if layout.in_tower(name) == tower]
+        return {tensor.tensor_type.name for tensor in tensors}
+
+    def _decode(self, stored: str, expert: int | None) -> Tensor:
+        import gguf
+
+        tensor = self.tensors[stored]
+        data = tensor.data if expert is None else tensor.data[expert]
+        try:
+            return torch.from_numpy(np.array(gguf.dequantize(data, tensor.tensor_type), np.float32))
+        except NotImplementedError as error:
+            raise InputError(f"{self.where}: {stored}: {error}") from error
+
+    def read(self, name: str) -> Tensor:
+        shape, names = self.shapes[name], self._stored_names(name)
+        value, *others = (self._decode(stored, parameter_of(name)[1]) for stored in names)
+        if others:
+            return join_kv_b(value, *others)
+        if name.endswith("A_log"):
+            source, rates = self.source.read(name), -value.flatten().double()
+            return torch.where(_same_float32(rates, source.exp()), source, rates.log())
+        if name.endswith(("_res_norm.weight", "_res_proj.weight")):
+            return self._factor(name, value.flatten().double()).view(shape)
+        if name.endswith("wqkv.weight"):
+            return layout.reorder_qk(value, self.config, back=True)
+        if "attn_qkv" in names[0]:
+            return value.chunk(3)["qkv".index(name.removesuffix("_proj.weight")[-1])]
+        # A matrix keeps its stored shape, so that a transposed one shows.
+        return value.reshape(shape) if name.endswith("conv1d.weight") else value
+
+    def _factor(self, name: str, product: Tensor) -> Tensor:
+        """A mix stores norm * proj. Any error in it goes to proj, unless the norm is zero."""
+        stem = name.rpartition("_res_")[0]
+        norm, proj = (
+            self.source.read(f"{stem}_res_{x}.weight").flatten() for x in ("norm", "proj")
+        )
+        right = _same_float32(product, norm * proj)
+        norm = torch.where(right | (norm != 0), norm, 1)
+        return norm if "_res_norm" in name else torch.where(right, proj, product / norm)
+
+
+def _same_float32(stored: Tensor, exact: Tensor) -> Tensor:
+    """Converters work these out in float32."""
+    return torch.isclose(stored, exact, rtol=2 * torch.finfo(torch.float32).eps, atol=0)

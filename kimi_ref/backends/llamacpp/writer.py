@@ -1,0 +1,183 @@
+"""The golden model's weights as GGUF files."""
+
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kimi_ref.backends.engine_weights import split_kv_b
+from kimi_ref.backends.llamacpp import layout
+from kimi_ref.config import Config
+from kimi_ref.errors import InputError
+from kimi_ref.files import staged
+from kimi_ref.model import Kimi
+from kimi_ref.progress import progress
+from kimi_ref.weights.held import Held
+from kimi_ref.weights.names import expert_name, is_expert_stack, parameter_shapes
+
+MODEL_FILE, TOWER_FILE = "model.gguf", "mmproj.gguf"
+# llama.cpp's own tools leave these in float32 whatever the file's type.
+_NEVER_NARROWED = ("ssm_a", "conv1d", "ffn_gate_inp", "position_embd", "patch_embd")
+
+
+def text_metadata(config: Config) -> dict[str, Any]:
+    """By what follows the architecture's name in each key."""
+    text, mla, kda, moe = config.text, config.text.mla, config.text.kda, config.text.moe
+    assert kda and moe
+    is_mla = [n not in text.kda_layers for n in range(text.layers)]
+    values = {
+        "vocab_size": text.vocab_size,
+        "context_length": 2**20,
+        "embedding_length": text.width,
+        "block_count": text.layers,
+        "feed_forward_length": text.dense_width,
+        "leading_dense_block_count": text.layers - len(text.moe_layers),
+        "attention.layer_norm_rms_epsilon": float(text.norm_eps),
+        "attention.head_count": mla.heads,
+        "attention.head_count_kv": [int(flag) for flag in is_mla],
+        "attention.q_lora_rank": mla.q_rank,
+        "attention.kv_lora_rank": mla.kv_rank,
+        "attention.key_length": mla.kv_rank + mla.rope_dim,
+        "attention.value_length": mla.kv_rank,
+        "attention.key_length_mla": mla.nope_dim + mla.rope_dim,
+        "attention.value_length_mla": mla.v_dim,
+        "rope.dimension_count": mla.rope_dim,
+        "ssm.conv_kernel": kda.conv_width,
+        "kda.head_dim": kda.head_dim,
+        "kda.gate_lower_bound": kda.gate_lower_bound and float(kda.gate_lower_bound),
+        "expert_count": moe.experts,
+        "expert_used_count": moe.top_k,
+        "expert_group_count": moe.groups,
+        "expert_group_used_count": moe.top_groups,
+        "expert_feed_forward_length": moe.expert_width,
+        "expert_shared_count": moe.shared_experts,
+        "expert_weights_scale": float(moe.routed_scale),
+        # The releases leave a single expert's weight as it is.
+        "expert_weights_norm": moe.renormalize and moe.top_k > 1,
+        "expert_gating_func": {"softmax": 1, "sigmoid": 2}[moe.scoring],
+        "expert_latent_length": moe.latent_width,
+    }
+    if text.gating.kind == "situ":
+        values["attn_res.block_size"] = text.block_size or 0
+        values["activation.situ_beta"] = float(text.gating.gate_cap)
+        values["activation.situ_linear_beta"] = float(text.gating.up_cap or 0)
+    if text.indexer:
+        values["attention.indexer.head_count"] = text.indexer.heads
+        values["attention.indexer.key_length"] = text.indexer.head_dim
+        values["attention.indexer.top_k"] = text.indexer.top_k
+        values["attention.indexer.types"] = is_mla
+        values["attention.layer_norm_epsilon"] = float(text.indexer.norm_eps)
+    return {key: value for key, value in values.items() if value is not None}
+
+
+def _vocabulary(size: int) -> dict[str, Any]:
+    """Made-up tokens: the model takes ids, but the tower will not load without a vocabulary."""
+    return {
+        "tokenizer.ggml.model": "gpt2",
+        "tokenizer.ggml.pre": "kimi-k2",
+        "tokenizer.ggml.tokens": [f"t{n}" for n in range(size)],
+        "tokenizer.ggml.merges": ["t 0"],
+    }
+
+
+def _tower_metadata(config: Config) -> dict[str, Any]:
+    vision = config.vision
+    assert vision
+    values = {
+        "embedding_length": vision.width,
+        "feed_forward_length": vision.mlp_width,
+        "block_count": vision.layers,
+        "projection_dim": config.text.width,
+        "attention.head_count": vision.heads,
+        "attention.head_dim": vision.attention_width // vision.heads,
+        "attention.layer_norm_epsilon": float(vision.norm_eps),
+        "patch_size": vision.patch_size,
+        "image_size": vision.table_size[0] * vision.patch_size,
+        "image_min_pixels": vision.patch_size**2,
+        "image_max_pixels": (vision.max_side * vision.patch_size) ** 2,
+        "image_mean": [0.5] * 3,
+        "image_std": [0.5] * 3,
+        "projector.scale_factor": vision.merge_size[0],
+    }
+    return {
+        "clip.projector_type": "kimik31",  # K3's tower is K3.1's
+        "clip.has_vision_encoder": True,
+        "clip.use_gelu": True,
+        **{f"clip.vision.{key}": value for key, value in values.items()},
+    }
+
+
+def _tensors(model: Kimi, tower: bool) -> Iterator[tuple[str, Tensor]]:
+    config, read = model.config, partial(Held(model).read, dtype=torch.float32)
+    for name, shape in progress(list(parameter_shapes(config).items()), "converting"):
+        stored = layout.gguf_name(name, config)
+        if layout.in_tower(stored) != tower or name.endswith("_res_norm.weight"):
+            continue
+        if is_expert_stack(name):
+            yield stored, torch.stack([read(expert_name(name, e)) for e in range(shape[0])])
+        elif name.endswith("_res_proj.weight"):
+            yield stored, read(name)[0] * read(name.replace("_res_proj", "_res_norm"))
+        elif name.endswith("kv_b_proj.weight"):
+            halves = split_kv_b(read(name), config)
+            yield from zip(layout.kv_b_names(stored), halves, strict=True)
+        elif name.endswith("A_log"):
+            rates = -read(name).exp()
+            yield stored, rates if config.text.gating.kind == "situ" else rates.view(1, 1, -1, 1)
+        elif name.endswith("conv1d.weight"):
+            yield stored, read(name)[None]
+        elif name.endswith("wqkv.weight"):
+            yield stored, layout.reorder_qk(read(name), config)
+        else:
+            yield stored, read(name)
+
+
+def _write_file(
+    path: Path,
+    architecture: str,
+    metadata: dict[str, Any],
+    tensors: Iterator[tuple[str, Tensor]],
+    matrices: str,
+    experts: str,
+) -> None:
+    import gguf
+
+    types, kinds = gguf.GGMLQuantizationType, gguf.GGUFValueType
+    scalars = {bool: kinds.BOOL, int: kinds.UINT32, float: kinds.FLOAT32, str: kinds.STRING}
+    writer = gguf.GGUFWriter(path, architecture, use_temp_file=True)
+    for key, value in metadata.items():
+        writer.add_key_value(key, value, scalars.get(type(value), kinds.ARRAY))
+    for name, tensor in tensors:
+        wanted = experts if "_exps." in name else matrices
+        if tensor.ndim == 1 or any(mark in name for mark in _NEVER_NARROWED):
+            wanted = "F32"
+        try:
+            data = gguf.quantize(tensor.contiguous().numpy(), types[wanted])
+        except (KeyError, NotImplementedError, gguf.QuantError) as error:
+            raise InputError(f"{name}: cannot be stored as {wanted}: {error}") from error
+        writer.add_tensor(name, data, raw_dtype=types[wanted])
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+def write_gguf(
+    model: Kimi, folder: Path, matrices: str = "F32", experts: str | None = None
+) -> None:
+    """Make a folder with `model.gguf` and, if there is a tower, `mmproj.gguf`.
+
+    `matrices` and the routed `experts` take ggml's type names, such as "BF16", "Q8_0" or "MXFP4".
+    """
+    config, kinds = model.config, (matrices, experts or matrices)
+    architecture = layout.architecture(config)
+    metadata = {f"{architecture}.{key}": value for key, value in text_metadata(config).items()}
+    metadata |= _vocabulary(config.text.vocab_size)
+    with staged(folder) as scratch:
+        scratch.mkdir()
+        _write_file(scratch / MODEL_FILE, architecture, metadata, _tensors(model, False), *kinds)
+        if config.vision:
+            tensors = _tensors(model, True)
+            _write_file(scratch / TOWER_FILE, "clip", _tower_metadata(config), tensors, *kinds)
