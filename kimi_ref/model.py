@@ -1,6 +1,6 @@
 """The whole model: tower, projector, decoder and head, under the releases' own module paths."""
 
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
@@ -86,6 +86,31 @@ class Kimi(nn.Module):
         geometry = self.plan_media(pixel_values, grid_thws)
         return self.projector(self.vision_tower(cast(Tensor, pixel_values).to(self.like), geometry))
 
+    def _checked_tokens(self, input_ids: Tensor | None, inputs_embeds: Tensor | None) -> Tensor:
+        """[B, ids]: the ids, or one channel of the embeddings that stand for them."""
+        text = self.config.text
+        if inputs_embeds is not None:
+            if inputs_embeds.shape[2:] != (text.width,) or not inputs_embeds.numel():
+                raise InputError(
+                    f"inputs_embeds: expected shape [batch, tokens, {text.width}], "
+                    f"got {list(inputs_embeds.shape)}"
+                )
+            return inputs_embeds[..., 0]
+        ids = input_ids
+        if (
+            not isinstance(ids, Tensor)
+            or ids.ndim != 2
+            or not ids.numel()
+            or ids.is_floating_point()
+        ):
+            raise InputError("input_ids: expected a tensor of integers [batch, tokens]")
+        if not 0 <= int(ids.min()) <= int(ids.max()) < text.vocab_size:
+            raise InputError(
+                f"input_ids: ids run from {int(ids.min())} to {int(ids.max())}, "
+                f"out of range for a vocabulary of {text.vocab_size}"
+            )
+        return ids
+
     def plan(
         self,
         input_ids: Tensor | None = None,
@@ -96,17 +121,7 @@ class Kimi(nn.Module):
         cu_seqlens: Tensor | None = None,
         cache: Cache | None = None,
     ) -> Plan:
-        tokens = input_ids if inputs_embeds is None else inputs_embeds[..., 0]
-        if tokens is None or tokens.ndim != 2 or not tokens.numel():
-            raise InputError("expected input_ids [batch, tokens] or inputs_embeds [..., width]")
-        if (
-            inputs_embeds is None
-            and not 0 <= tokens.min() <= tokens.max() < self.config.text.vocab_size
-        ):
-            raise InputError(
-                f"input_ids: ids run from {int(tokens.min())} to {int(tokens.max())}, "
-                f"out of range for a vocabulary of {self.config.text.vocab_size}"
-            )
+        tokens = self._checked_tokens(input_ids, inputs_embeds)
         real = torch.ones(tokens.shape, dtype=torch.bool, device=self.device)
         if attention_mask is not None:
             cached = cache.layout.sequences.shape[1] if cache else 0
@@ -115,6 +130,8 @@ class Kimi(nn.Module):
                     f"attention_mask: expected shape {list(real.shape)}, "
                     f"but got {list(attention_mask.shape)}"
                 )
+            if (attention_mask != attention_mask.bool()).any():
+                raise InputError("attention_mask: expected 1 on tokens and 0 on padding")
             real = attention_mask[:, -real.shape[1] :].to(real)
         prompt = None
         if self.config.vision and grid_thws is not None and inputs_embeds is None:
@@ -130,7 +147,7 @@ class Kimi(nn.Module):
 
     def embed(self, input_ids: Tensor, prompt: Prompt | None, features: Tensor | None) -> Tensor:
         """input_ids [B, ids]; features [M, D] -> [B, T, D]"""
-        x = self.decoder.embed_tokens(input_ids.to(self.device))
+        x = self.decoder.embed_tokens(input_ids.to(self.device, torch.long))
         return x if prompt is None else self.merge(x, features, prompt.source)
 
     def forward(
@@ -159,6 +176,10 @@ class Kimi(nn.Module):
             inputs_embeds = self.embed(cast(Tensor, input_ids), prompt, features)
         hidden, cache = self.decoder(inputs_embeds.to(self.like), layout, cache)
         if logit_positions is not None:
+            if (
+                (logit_positions < -(length := hidden.shape[1])) | (logit_positions >= length)
+            ).any():
+                raise InputError(f"logit_positions: out of range for {length} tokens")
             hidden = hidden[torch.arange(len(hidden))[:, None], logit_positions]
         return Output(self.head(hidden), cache)
 
@@ -168,17 +189,19 @@ class Kimi(nn.Module):
         input_ids: Tensor | None = None,
         max_new_tokens: int = 16,
         eos_token_id: int | None = None,
-        **inputs: Tensor,
+        **inputs: Any,
     ) -> Tensor:
         """Greedy continuations [sequences, new tokens]. One that has ended repeats its eos."""
         planned = {name: value for name, value in inputs.items() if name != "pixel_values"}
-        layout = self.plan(input_ids, **planned).layout  # type: ignore[arg-type]
-        packed = layout.cu_seqlens is not None
-        count = int(layout.sequences.max()) + 1
-        mine = layout.sequences[:, None] == torch.arange(count, device=self.device)[:, None]
+        layout = self.plan(input_ids, **planned).layout
+        count = 1 if layout.cu_seqlens is None else len(layout.cu_seqlens) - 1
+        new = layout.sequences[:, None, -layout.positions.shape[1] :]
+        mine = new == torch.arange(count, device=self.device)[:, None]
+        if not mine.any(-1).all():
+            raise InputError("generate: every sequence needs a token that is not padding")
         last = (mine * torch.arange(mine.shape[-1], device=self.device)).amax(-1)  # [B, count]
         positions = layout.positions.gather(1, last)
-        one_each = torch.arange(count + 1) if packed else None
+        one_each = None if layout.cu_seqlens is None else torch.arange(count + 1)
         logits, cache = self(input_ids, logit_positions=last, **inputs)
         tokens = [last[..., None][..., :0]]
         ended = torch.zeros_like(last, dtype=torch.bool)

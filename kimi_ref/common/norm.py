@@ -4,10 +4,12 @@ import torch
 from torch import Tensor, nn
 
 from kimi_ref.common.precision import upcast
+from kimi_ref.common.shapes import check_shapes
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     """weight * x / sqrt(mean(x^2) + eps), over the last axis. The weight follows the rounding."""
+    check_shapes("*D D", x=x, weight=weight)
     u = upcast(x)
     return weight * (u * torch.rsqrt(u.square().mean(-1, keepdim=True) + eps)).to(x.dtype)
 

@@ -8,6 +8,7 @@ from kimi_ref.common.attention import Visible, query_blocks
 from kimi_ref.common.norm import torch_norm
 from kimi_ref.common.op import Op
 from kimi_ref.common.precision import upcast
+from kimi_ref.common.shapes import check_shapes
 from kimi_ref.config import IndexerConfig
 from kimi_ref.text.cache import append
 
@@ -17,6 +18,7 @@ def index_scores(q: Tensor, keys: Tensor, head_weights: Tensor) -> Tensor:
 
     q [B, T, H, K]; keys [B, S, K]; head_weights [B, T, H] -> [B, T, S]
     """
+    check_shapes("BTHK BSK BTH", q=q, keys=keys, head_weights=head_weights)
     matches = torch.einsum("bthk,bsk->bths", upcast(q), upcast(keys)).relu()
     scale = (q.shape[2] * q.shape[3]) ** -0.5
     return torch.einsum("bth,bths->bts", upcast(head_weights), matches) * scale

@@ -30,10 +30,11 @@ class Layout(NamedTuple):
 
 def sequence_slices(cu_seqlens: Tensor, batch: int, length: int) -> list[slice]:
     edges = cu_seqlens.flatten().tolist()
-    if batch != 1 or edges[:1] != [0] or edges[-1] != length or edges != sorted(edges):
+    rising = len(edges) > 1 and edges == sorted(edges) and not cu_seqlens.is_floating_point()
+    if batch != 1 or not rising or (edges[0], edges[-1]) != (0, length):
         raise InputError(
-            f"cu_seqlens: must rise from 0 to the {length} tokens of a batch of 1, "
-            f"but is {edges} for a batch of {batch}"
+            f"cu_seqlens: must be integers that rise from 0 to the {length} tokens of a batch "
+            f"of 1, but is {edges} for a batch of {batch}"
         )
     return [slice(start, end) for start, end in pairwise(edges)]
 
@@ -45,9 +46,12 @@ def each_sequence(
     cu_seqlens: Tensor,
 ) -> tuple[Tensor, Tensor]:
     """Run `fn(*inputs, state)` on each packed sequence, with that sequence's own state."""
+    spans = sequence_slices(cu_seqlens, *inputs[0].shape[:2])
+    if state is not None and len(state) != len(spans):
+        raise InputError(f"state: {len(spans)} packed sequences need one each, got {len(state)}")
     results = [
         fn(*(x[:, rows] for x in inputs), None if state is None else state[n : n + 1])
-        for n, rows in enumerate(sequence_slices(cu_seqlens, *inputs[0].shape[:2]))
+        for n, rows in enumerate(spans)
     ]
     outputs, states = zip(*results, strict=True)
     return torch.cat(outputs, dim=1), torch.cat(states)
@@ -65,10 +69,17 @@ def plan_layout(
     """
     spans = [slice(None)] if cu_seqlens is None else sequence_slices(cu_seqlens, *real.shape)
     before = real.long()[:, :0] if past is None else past.sequences
+    cached = 1 if past is None or past.cu_seqlens is None else len(past.cu_seqlens) - 1
+    if past and (len(before), cached) != (len(real), len(spans)):
+        raise InputError(
+            f"cache: it holds a batch of {len(before)} with {cached} packed in each row, but the "
+            f"new tokens are a batch of {len(real)} with {len(spans)}; see cu_seqlens"
+        )
     sequences, positions = torch.full_like(real.long(), -1), torch.zeros_like(real.long())
     for n, rows in enumerate(spans):
         sequences[:, rows] = torch.where(real[:, rows], n, -1)
         positions[:, rows] = (before == n).sum(1, keepdim=True) + real[:, rows].cumsum(1) - 1
+    positions = positions.clamp(min=0)  # of leading padding
     if position_ids is not None:
         if position_ids.shape not in (real.shape, (1, real.shape[1])):
             raise InputError(
@@ -76,4 +87,4 @@ def plan_layout(
                 f"inserted, but got {list(position_ids.shape)}"
             )
         positions = position_ids.expand_as(real)
-    return Layout(positions.clamp(min=0), torch.cat([before, sequences], dim=1), cu_seqlens)
+    return Layout(positions, torch.cat([before, sequences], dim=1), cu_seqlens)

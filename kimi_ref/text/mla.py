@@ -10,7 +10,8 @@ from kimi_ref.common.attention import Visible, blocked_attention
 from kimi_ref.common.norm import RMSNorm
 from kimi_ref.common.op import Op
 from kimi_ref.common.rotation import rotate_pairs
-from kimi_ref.config import IndexerConfig, MLAConfig
+from kimi_ref.common.shapes import check_shapes
+from kimi_ref.config import IndexerConfig, InputError, MLAConfig
 from kimi_ref.text.cache import MLACache, append
 from kimi_ref.text.indexer import Indexer, selection_mask
 from kimi_ref.text.layout import Layout, plan_layout
@@ -25,7 +26,16 @@ def softmax_scale(config: MLAConfig) -> float:
     return scale
 
 
+def _check(q: Tensor, latent: Tensor, shared_key: Tensor, kv_b: Tensor) -> None:
+    check_shapes("BTHK BSR BSP OR", q=q, latent=latent, shared_key=shared_key, kv_b=kv_b)
+    heads, nope = q.shape[2], q.shape[3] - shared_key.shape[2]
+    if len(kv_b) % heads or not 0 <= nope < len(kv_b) // heads:
+        raise InputError(f"kv_b: expected {heads} * ({nope} + V) rows, got {len(kv_b)}")
+
+
 def _causal(q: Tensor, latent: Tensor) -> Visible:
+    if q.shape[1] > latent.shape[1]:
+        raise InputError(f"latent: must hold the cached tokens and then the {q.shape[1]} new ones")
     return Layout(q[..., 0, 0], torch.zeros_like(latent[..., 0])).visible
 
 
@@ -50,6 +60,7 @@ def expanded_mla(
     q [B, T, H, nope + rope]; latent [B, S, R]; shared_key [B, S, rope];
     kv_b [H * (nope + V), R] -> [B, T, H, V]. By default the queries are the last T, and causal.
     """
+    _check(q, latent, shared_key, kv_b)
     k, v = keys_and_values(q, F.linear(latent, kv_b), shared_key)
     return blocked_attention(q, k, v, scale, visible or _causal(q, latent))
 
@@ -64,6 +75,7 @@ def absorbed_mla(
     attend: Callable[..., Tensor] = blocked_attention,
 ) -> Tensor:
     """`expanded_mla` with kv_b moved onto the query and the output: heads attend to the latent."""
+    _check(q, latent, shared_key, kv_b)
     nope = q.shape[3] - shared_key.shape[2]
     kv_b = kv_b.unflatten(0, (q.shape[2], -1))
     folded = torch.einsum("bthn,hnr->bthr", q[..., :nope], kv_b[:, :nope])

@@ -9,12 +9,16 @@ from torch import Tensor, nn
 from kimi_ref.common.norm import RMSNorm
 from kimi_ref.common.op import Op
 from kimi_ref.common.precision import KeepsFloat32, upcast
-from kimi_ref.config import GatingConfig, MoEConfig
+from kimi_ref.common.shapes import check_shapes
+from kimi_ref.config import GatingConfig, InputError, MoEConfig
 from kimi_ref.text.mlp import GatedMLP, gating, swiglu
 
 
 def router_scores(x: Tensor, weight: Tensor, scoring: str = "sigmoid") -> Tensor:
     """x [N, D]; weight [E, D] -> [N, E], at least float32"""
+    check_shapes("*D ED", x=x, weight=weight)
+    if scoring not in ("sigmoid", "softmax"):
+        raise InputError(f"scoring: expected 'sigmoid' or 'softmax', got {scoring!r}")
     logits = F.linear(upcast(x), upcast(weight))
     return logits.sigmoid() if scoring == "sigmoid" else logits.softmax(-1)
 
@@ -29,6 +33,11 @@ def choose_experts(
     biased: Tensor, top_k: int, groups: int = 1, top_groups: int = 1, excluded: float = -torch.inf
 ) -> Tensor:
     """The best experts within the best groups: biased [N, E] -> [N, k]"""
+    experts = biased.shape[-1]
+    if experts % groups or not 0 < top_k <= experts // groups * min(top_groups, groups):
+        raise InputError(
+            f"top_k: cannot take {top_k} of {experts} experts from {top_groups} of {groups} groups"
+        )
     if top_groups < groups:
         ranking = group_scores(biased, groups)
         kept = torch.zeros_like(ranking).scatter(-1, ranking.topk(top_groups).indices, 1.0)
@@ -49,6 +58,7 @@ def expert_weights(
 
 def route(x: Tensor, weight: Tensor, bias: Tensor, config: MoEConfig) -> tuple[Tensor, Tensor]:
     """The whole router: x [N, D]; weight [E, D]; bias [E] -> experts and weights [N, k]"""
+    check_shapes("ED E", weight=weight, bias=bias)
     c, scores = config, router_scores(x, weight, config.scoring)
     chosen = choose_experts(scores + bias, c.top_k, c.groups, c.top_groups, c.excluded_score)
     return chosen, expert_weights(scores, chosen, c.renormalize, c.routed_scale)
@@ -68,11 +78,15 @@ def routed_experts(
 
     x [N, D]; chosen, weights [N, k]; gate, up [E, inner, D]; down [E, D, inner] -> [N, D]
     """
+    check_shapes("ND Nk Nk", x=x, chosen=chosen, weights=weights)
+    check_shapes("ND EID EID EDI", x=x, gate=gate, up=up, down=down)
     out = upcast(torch.zeros_like(x))
     for e in chosen.unique().tolist():
+        if e < 0 or (isinstance(gate, Tensor) and e >= len(gate)):
+            raise InputError(f"chosen: there is no expert {e}")
         token, slot = (chosen == e).nonzero(as_tuple=True)
         y = linear(activation(linear(x[token], gate[e]), linear(x[token], up[e])), down[e])
-        out.index_add_(0, token, weights[token, slot, None] * upcast(y))
+        out.index_add_(0, token, weights[token, slot, None].to(out.dtype) * y)
     return out.to(x.dtype)
 
 

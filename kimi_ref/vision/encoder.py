@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from kimi_ref.common.attention import blocked_attention
 from kimi_ref.common.norm import torch_norm
 from kimi_ref.common.op import Op
+from kimi_ref.common.shapes import check_shapes
 from kimi_ref.config import VisionConfig
 from kimi_ref.vision.geometry import Geometry
 from kimi_ref.vision.patch_embed import PatchEmbed
@@ -20,6 +21,7 @@ def item_attention(q: Tensor, k: Tensor, v: Tensor, item: Tensor, scale: float) 
 
     q, k, v [N, H, d]; item [N] -> [N, H, d]
     """
+    check_shapes("NHd NHd NHV N", q=q, k=k, v=v, item=item)
     return blocked_attention(
         q[None], k[None], v[None], scale, lambda rows: (item[rows, None] == item)[None]
     )[0]

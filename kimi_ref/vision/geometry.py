@@ -39,6 +39,8 @@ def checked_grids(grid_thws: Tensor, config: VisionConfig) -> list[list[int]]:
     """The (t, h, w) of each item. Grids of (h, w), as Kimi-VL has them, are stills."""
     if grid_thws.ndim != 2 or grid_thws.shape[1] not in (2, 3) or not len(grid_thws):
         raise InputError(f"grid_thws: expected shape [items, 3], got {list(grid_thws.shape)}")
+    if grid_thws.is_floating_point():
+        raise InputError(f"grid_thws: expected integers, got {grid_thws.dtype}")
     grids = [[1, *grid][-3:] for grid in grid_thws.tolist()]
     for t, *sides in grids:
         fits = all(

@@ -5,12 +5,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from kimi_ref.common.op import Op
+from kimi_ref.common.shapes import check_shapes
 from kimi_ref.config import VisionConfig
 from kimi_ref.vision.geometry import Geometry
 
 
 def project_patches(patches: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """patches [N, 3, P, P]; weight [D, 3, P, P]; bias [D] -> [N, D]"""
+    check_shapes("D3PP N3PP D", weight=weight, patches=patches, bias=bias)
     return F.linear(patches.flatten(1), weight.flatten(1), bias)
 
 

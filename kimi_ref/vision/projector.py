@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from kimi_ref.common.op import Op
+from kimi_ref.common.shapes import check_shapes
 from kimi_ref.config import VisionConfig
 
 
@@ -16,7 +17,9 @@ def project(
 
     x [M, 4, D]; w0 [4D, 4D]; w1 [text width, 4D] -> [M, text width]
     """
-    return F.linear(F.gelu(F.linear(x.flatten(1), w0, b0)), w1, b1)
+    x = x.flatten(1)
+    check_shapes("MJ IJ OI I O", x=x, w0=w0, w1=w1, b0=b0, b1=b1)
+    return F.linear(F.gelu(F.linear(x, w0, b0)), w1, b1)
 
 
 class Projector(nn.Module):
