@@ -1,5 +1,6 @@
 """ExecuTorch programs, through its Python runtime."""
 
+import json
 from collections.abc import Mapping
 
 import torch
@@ -7,6 +8,7 @@ from torch import Tensor
 
 from kimi_ref.backends.graphs.backend import GraphBackend
 from kimi_ref.backends.graphs.graph import Graph, GraphFile, Port
+from kimi_ref.export.formats import SIGNATURE_METHOD
 
 __all__ = ["ExecuTorchBackend"]
 
@@ -19,7 +21,11 @@ class ExecuTorchGraph(Graph):
         from executorch.exir.tensor import get_scalar_type
         from executorch.runtime import Runtime, Verification
 
-        self.program = Runtime.get().load_program(file.path, verification=Verification.Minimal)
+        verification = Verification.InternalConsistency
+        self.program = Runtime.get().load_program(file.path, verification=verification)
+        if SIGNATURE_METHOD in self.program.method_names:
+            (names,) = self.program.load_method(SIGNATURE_METHOD).execute([])
+            file = GraphFile(file.path, **json.loads(names))
         self.method = self.program.load_method("forward")
         meta = self.method.metadata
         self.names = file.inputs or [f"input_{n}" for n in range(meta.num_inputs())]

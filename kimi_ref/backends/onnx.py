@@ -7,14 +7,12 @@ from torch import Tensor
 
 from kimi_ref.backends.graphs.backend import GraphBackend
 from kimi_ref.backends.graphs.graph import Graph, GraphFile, Port
-from kimi_ref.export.formats import opt_out_of_telemetry
 
 __all__ = ["OnnxBackend"]
 
 
 class OnnxGraph(Graph):
     def __init__(self, file: GraphFile) -> None:
-        opt_out_of_telemetry()
         import onnxruntime
 
         onnxruntime.disable_telemetry_events()  # in case it was imported before the opt-out

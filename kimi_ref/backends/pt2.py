@@ -42,18 +42,23 @@ class Pt2Graph(Graph):
             for spec in program.graph_signature.input_specs
             if spec.kind == InputKind.USER_INPUT
         ]
-        names = file.inputs or input_names(pytree.treespec_dumps(self.spec))
+        names = input_names(pytree.treespec_dumps(self.spec))
         self.inputs, self.leaves = {}, {}
+        self.integers: list[str] = []
         for n, (name, argument) in enumerate(zip(names, arguments, strict=True)):
             name = argument.name if name == f"input_{n}" else name
             self.leaves[name] = getattr(argument, "value", None)  # a constant keeps its value
             if isinstance(value := traced[argument.name], Tensor):
                 sizes = tuple(size if isinstance(size, int) else None for size in value.shape)
                 self.inputs[name] = Port(sizes, value.dtype)
-        self.outputs = list(file.outputs or output_names(pytree.treespec_dumps(out_spec)))
+            elif isinstance(value, torch.SymInt):
+                self.inputs[name] = Port((), torch.long)
+                self.integers.append(name)
+        self.outputs = output_names(pytree.treespec_dumps(out_spec))
 
     def __call__(self, feed: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        args, kwargs = pytree.tree_unflatten({**self.leaves, **feed}.values(), self.spec)
+        leaves = {**self.leaves, **feed, **{name: int(feed[name]) for name in self.integers}}
+        args, kwargs = pytree.tree_unflatten(leaves.values(), self.spec)
         results = pytree.tree_leaves(self.module(*args, **kwargs))
         return dict(zip(self.outputs, results, strict=True))
 

@@ -1,10 +1,7 @@
-"""One writer per file format, each from a traced graph."""
+"""One writer for each file format."""
 
-import logging
-import os
-import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+import json
+from collections.abc import Callable
 from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
@@ -14,43 +11,33 @@ import torch
 from kimi_ref.errors import InputError
 from kimi_ref.export.graphs import GraphModule
 
-
-def opt_out_of_telemetry() -> None:
-    """Call before importing ONNX Runtime or OpenVINO: each reports home from its import on."""
-    os.environ["ORT_DISABLE_TELEMETRY"] = os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
-
-
-@contextmanager
-def quiet() -> Iterator[None]:
-    """The toolchains warn at length about their own internals, which no user can act on."""
-    level = logging.root.manager.disable
-    logging.disable(logging.WARNING)
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            yield
-    finally:
-        logging.disable(level)
+SIGNATURE_METHOD = "kimi_ref_signature"
 
 
 def _write_pt2(graph: GraphModule, path: Path) -> None:
-    torch.export.save(graph.trace(), path)
+    program = graph.trace()
+    program.example_inputs = None  # or the file would hold a whole empty cache
+    torch.export.save(program, path)
 
 
 def _write_onnx(graph: GraphModule, path: Path) -> None:
-    opt_out_of_telemetry()
     program = torch.onnx.export(
-        graph.trace(), input_names=list(graph.examples), output_names=graph.outputs, verbose=False
+        graph.trace(),
+        input_names=list(graph.examples),
+        output_names=graph.outputs,
+        dynamic_shapes=graph.dynamic_shapes,  # only to name the axes
+        verbose=False,
     )
     assert program
     program.save(path)
 
 
 def _write_executorch(graph: GraphModule, path: Path) -> None:
-    from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
-    from executorch.exir import to_edge_transform_and_lower
+    from executorch.exir import to_edge
 
-    partitioner = [XnnpackPartitioner()] if os.environ.get("XNN") else None
-    lowered = to_edge_transform_and_lower(graph.trace(), partitioner=partitioner)
+    # A .pte keeps no names, so a second method returns them.
+    names = json.dumps({"inputs": list(graph.examples), "outputs": graph.outputs})
+    lowered = to_edge(graph.trace(), constant_methods={SIGNATURE_METHOD: names})
     with path.open("wb") as file:
         lowered.to_executorch().write_to_file(file)
 

@@ -1,10 +1,9 @@
-"""The three graphs, as modules from flat tensors to flat tensors around the golden modules."""
+"""The three graphs, as thin modules around the golden modules."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
@@ -55,11 +54,11 @@ class _SkipIdleCasts(TorchFunctionMode):
 
 
 class GraphModule(nn.Module):
-    """`examples` names the inputs and `outputs` the results, each in order."""
+    """Takes a dict like `examples`, and returns a dict of `outputs`."""
 
     examples: dict[str, Tensor]
     outputs: list[str]
-    dynamic: tuple[dict[int, Any], ...] | None = None
+    dynamic_shapes: tuple[dict[str, dict[int, Any]]] | None = None
 
     def __init__(self, model: Kimi, taps: Sequence[Tap]) -> None:
         super().__init__()
@@ -76,16 +75,13 @@ class GraphModule(nn.Module):
     def compute(self, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
         raise NotImplementedError
 
-    def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
+    def forward(self, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
         with _SkipIdleCasts():
-            results = self.compute(dict(zip(self.examples, inputs, strict=True)))
-        return tuple(results[name] for name in self.outputs)
+            results = self.compute(inputs)
+        return {name: results[name] for name in self.outputs}
 
     def trace(self) -> ExportedProgram:
-        dynamic = self.dynamic and (self.dynamic,)
-        # Stack traces are slow to collect, and would put this machine's paths in the file.
-        with patch.object(torch.fx.config, "do_not_emit_stack_traces", True):
-            program = torch.export.export(self, (*self.examples.values(),), dynamic_shapes=dynamic)
+        program = torch.export.export(self, (self.examples,), dynamic_shapes=self.dynamic_shapes)
         program.graph.eliminate_dead_code()
         program.graph_module.recompile()
         return program
@@ -98,7 +94,8 @@ class VisionGraph(GraphModule):
         self, model: Kimi, taps: Sequence[Tap], dtype: torch.dtype, max_patches: int | None
     ) -> None:
         super().__init__(model, taps)
-        assert (config := model.config.vision)
+        config = model.config.vision
+        assert config
         self.tower, self.projector = model.vision_tower, model.projector
         rows, columns = config.merge_size
         # Two tokens: the tracer takes a size of 1 for a constant.
@@ -109,7 +106,8 @@ class VisionGraph(GraphModule):
         self.outputs = ["image_features", *self.hooks]
         patches = Dim("patches", max=max_patches)
         tokens = Dim("media_tokens", max=max_patches and max_patches // (rows * columns))
-        self.dynamic = tuple({0: tokens if "merge" in name else patches} for name in self.examples)
+        axes = {name: {0: tokens if "merge" in name else patches} for name in self.examples}
+        self.dynamic_shapes = (axes,)
 
     def compute(self, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
         geometry = Geometry(*(inputs[field] for field in Geometry._fields))
@@ -127,7 +125,7 @@ class EmbeddingGraph(GraphModule):
         del model.decoder.embed_tokens  # or the decoder's file would hold the table too
         self.examples = {"input_ids": torch.zeros(1, 2, dtype=torch.long)}
         self.outputs = ["inputs_embeds"]
-        self.dynamic = ({1: Dim("tokens", max=max_tokens)},)
+        self.dynamic_shapes = ({"input_ids": {1: Dim("tokens", max=max_tokens)}},)
 
     def compute(self, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
         return {"inputs_embeds": self.embed_tokens(inputs["input_ids"])}
@@ -137,7 +135,7 @@ class DecoderGraph(GraphModule):
     """One chunk of C tokens over a static cache of S slots; every shape is fixed.
 
     inputs_embeds [1, C, D]; cache_position [C], consecutive, then -1 on padding
-    -> logits [1, C, vocabulary] and the updated cache.
+    -> logits [1, C, vocabulary], NaN past the last slot, and the updated cache.
     """
 
     def __init__(
@@ -167,7 +165,8 @@ class DecoderGraph(GraphModule):
         past = tuple(self._past(inputs, layer) for layer in range(self.config.layers))
         with self.recording() as taps:
             hidden, cache = self.decoder(inputs["inputs_embeds"], layout, Cache(layout, past))
-            results = {"logits": self.head(hidden)}
+            logits = self.head(hidden)
+        results = {"logits": logits.masked_fill(position[:, None] >= self.slots, torch.nan)}
 
         written = (slots >= start) & (slots < start + real.long().sum())
         source = torch.where(written, slots - start + self.slots, slots)

@@ -1,4 +1,4 @@
-"""The file that makes a folder an export: its graphs, their capacity and whose weights they hold."""
+"""The file that makes a folder an export: its graphs, their capacity and their source."""
 
 import hashlib
 import json
@@ -9,10 +9,10 @@ from typing import Any
 import torch
 
 from kimi_ref.errors import InputError
-from kimi_ref.export.portable import read_parameter
 from kimi_ref.files import read_json
 from kimi_ref.model import Kimi
-from kimi_ref.weights.names import parameter_shapes
+from kimi_ref.weights.held import weight_blocks
+from kimi_ref.weights.names import weight_shapes
 from kimi_ref.weights.part import Part
 
 MANIFEST = "kimi_ref_export.json"
@@ -21,7 +21,7 @@ FORMAT_VERSION = 1
 
 @dataclass(frozen=True, kw_only=True)
 class Signature:
-    """A graph's inputs and outputs, in order. .pte files keep no names."""
+    """A graph's inputs and outputs, in order."""
 
     inputs: list[str]
     outputs: list[str]
@@ -92,11 +92,11 @@ _FIELDS = {
 
 
 def fingerprint(model: Kimi, half: str) -> str:
-    """A hash of the "vision" or "text" weights, rounded so that the model's dtype drops out."""
+    """A hash of the "vision" or "text" weights, whatever dtype the model was loaded in."""
     digest = hashlib.sha256()
-    for name, shape in parameter_shapes(model.config).items():
+    for name, shape in weight_shapes(model.config):
         if Part(only=half).holds(name):
-            rounded = read_parameter(model, name).to("cpu", torch.bfloat16).contiguous()
             digest.update(f"{name}{shape}".encode())
-            digest.update(rounded.view(torch.int16).numpy().data)
+            for block in weight_blocks(model, name, shape, torch.float32):
+                digest.update((block + 0.0).contiguous().numpy().data)  # -0 becomes 0
     return digest.hexdigest()

@@ -1,8 +1,6 @@
 """A copy of the golden model in which no shape or loop depends on a value, so that it traces."""
 
 import copy
-import math
-import os
 from collections.abc import Callable
 from operator import attrgetter
 
@@ -13,19 +11,18 @@ from torch import Tensor, nn
 from kimi_ref.common.attention import Visible, fused_attention
 from kimi_ref.common.op import Op
 from kimi_ref.common.precision import upcast
-from kimi_ref.errors import InputError
 from kimi_ref.model import Kimi
 from kimi_ref.text.indexer import index_scores, select_keys
 from kimi_ref.text.kda import chunked_kda, recurrent_kda
 from kimi_ref.text.mlp import swiglu
 from kimi_ref.text.moe import routed_experts
 from kimi_ref.vision.encoder import leaky_attention
-from kimi_ref.weights.names import is_expert_stack, parameter_shapes, skeleton
+from kimi_ref.weights.names import is_expert_stack, skeleton
 from kimi_ref.weights.on_demand import OnDemand
 from kimi_ref.weights.part import Part
 
 
-def dense_experts(
+def fixed_shape_experts(
     x: Tensor,
     chosen: Tensor,
     weights: Tensor,
@@ -35,12 +32,17 @@ def dense_experts(
     activation: Callable[[Tensor, Tensor], Tensor] = swiglu,
     linear: Callable[[Tensor, Tensor], Tensor] = F.linear,
 ) -> Tensor:
-    """`routed_experts`, with every expert run on every token. The unchosen ones weigh nothing."""
-    experts = torch.arange(gate.shape[0])
-    shares = ((chosen == experts[:, None, None]) * weights).sum(-1, keepdim=True)  # [E, N, 1]
-    hidden = activation(linear(x, gate.flatten(0, 1)), linear(x, up.flatten(0, 1)))
-    out = hidden.unflatten(1, (gate.shape[0], -1)).transpose(0, 1) @ down.mT
-    return (shares * upcast(out)).sum(0).to(x.dtype)
+    """`routed_experts`, by whichever of two ways touches fewer weights."""
+    experts = gate.shape[0]
+    if 2 * chosen.numel() < experts:  # copy out each token's matrices, then read the copies
+        tokens = x.repeat_interleave(chosen.shape[1], dim=0)[..., None]
+        gate, up, down = (stack.index_select(0, chosen.flatten()) for stack in (gate, up, down))
+        out = (down @ activation(gate @ tokens, up @ tokens)).view(*chosen.shape, -1)
+    else:  # run every expert on every token, and keep the chosen
+        hidden = activation(linear(x, gate.flatten(0, 1)), linear(x, up.flatten(0, 1)))
+        every = hidden.unflatten(1, (experts, -1)).transpose(0, 1) @ down.mT  # [E, N, D]
+        out = every[chosen, torch.arange(x.shape[0])[:, None]]
+    return (weights[..., None] * upcast(out)).sum(1).to(x.dtype)
 
 
 def top_keys_unsorted(scores: Tensor, mask: Tensor, top_k: int) -> Tensor:
@@ -70,37 +72,21 @@ def _leaky_attention(q: Tensor, k: Tensor, v: Tensor, item: Tensor, scale: float
 
 TRACEABLE: dict[Callable, Callable] = {
     chunked_kda: recurrent_kda,  # no runtime solves triangular systems
-    routed_experts: dense_experts,
+    routed_experts: fixed_shape_experts,
     select_keys: _select_keys,
     leaky_attention: _leaky_attention,
 }
 
 
-def read_parameter(model: Kimi, name: str) -> Tensor:
-    """A parameter, whether it is held in memory or read on demand."""
-    value = attrgetter(name)(model)
-    if is_expert_stack(name) and not isinstance(value, Tensor):
-        return torch.stack([value[e] for e in range(parameter_shapes(model.config)[name][0])])
-    return value.detach()
-
-
 def _read_into_memory(model: Kimi, part: Part, dtype: torch.dtype) -> Kimi:
-    shapes = {n: shape for n, shape in parameter_shapes(model.config).items() if part.holds(n)}
-    needed = sum(map(math.prod, shapes.values())) * dtype.itemsize
-    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    if needed > memory:
-        hint = (
-            "; only='vision' exports the tower alone" if part.whole and model.config.vision else ""
-        )
-        raise InputError(
-            f"export: the weights take {needed / 2**30:,.0f} GiB, "
-            f"and this machine has {memory / 2**30:,.0f} GiB of memory{hint}"
-        )
     held = skeleton(model.config).to(dtype)
-    for name in shapes:
-        path, _, leaf = name.rpartition(".")
-        value = read_parameter(model, name).to("cpu", held.get_parameter(name).dtype)
-        setattr(held.get_submodule(path), leaf, nn.Parameter(value))
+    for name, empty in list(held.named_parameters()):
+        if part.holds(name):
+            stored, value = attrgetter(name)(model), torch.empty_like(empty, device="cpu")
+            for index in range(len(value)) if is_expert_stack(name) else [...]:
+                value[index] = stored[index].detach()
+            path, _, leaf = name.rpartition(".")
+            setattr(held.get_submodule(path), leaf, nn.Parameter(value))
     return held
 
 

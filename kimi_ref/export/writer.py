@@ -8,16 +8,24 @@ import torch
 
 from kimi_ref.config import Config
 from kimi_ref.errors import InputError
-from kimi_ref.export.formats import get_format, quiet
-from kimi_ref.export.graphs import DecoderGraph, EmbeddingGraph, GraphModule, VisionGraph
+from kimi_ref.export.formats import get_format
+from kimi_ref.export.graphs import (
+    DecoderGraph,
+    EmbeddingGraph,
+    GraphModule,
+    VisionGraph,
+    empty_cache,
+)
 from kimi_ref.export.manifest import Manifest, Signature, fingerprint
 from kimi_ref.export.portable import portable_copy
+from kimi_ref.export.toolchains import toolchain
 from kimi_ref.files import staged
 from kimi_ref.limits import LIMITS
 from kimi_ref.model import Kimi
 from kimi_ref.parity.taps import Tap, tap_table
 from kimi_ref.progress import progress
 from kimi_ref.weights.loader import origin_of
+from kimi_ref.weights.names import parameter_shapes
 from kimi_ref.weights.part import Part
 
 MAX_CHUNK = 512  # KDA is unrolled over the chunk
@@ -26,6 +34,20 @@ MAX_CHUNK = 512  # KDA is unrolled over the chunk
 def _check_range(name: str, value: int, least: int, most: int) -> None:
     if type(value) is not int or not least <= value <= most:
         raise InputError(f"{name}: expected a whole number from {least} to {most:,}, got {value!r}")
+
+
+def _check_memory(config: Config, part: Part, dtype: torch.dtype, max_tokens: int) -> None:
+    with torch.device("meta"):
+        cache = {} if part.only == "vision" else empty_cache(config.text, max_tokens, dtype)
+    shapes = [shape for name, shape in parameter_shapes(config).items() if part.holds(name)]
+    needed = sum(map(math.prod, shapes)) * dtype.itemsize + sum(x.nbytes for x in cache.values())
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    if needed > memory:
+        hint = "; --only vision exports the tower alone" if part.whole and config.vision else ""
+        raise InputError(
+            f"export: the weights and a cache of {max_tokens:,} tokens take "
+            f"{needed / 2**30:,.0f} GiB, and this machine has {memory / 2**30:,.0f} GiB{hint}"
+        )
 
 
 def _inner_taps(config: Config, half: str) -> list[Tap]:
@@ -57,6 +79,8 @@ def export(
         max_patches: per call of the vision graph. By default any number, or 4,096 in ExecuTorch.
         only: "vision" or "text". By default, whatever the model was loaded with.
     """
+    if not isinstance(model, Kimi):
+        raise InputError(f"model: expected what kimi_ref.load returns, got {type(model).__name__}")
     target, config, origin = get_format(format), model.config, origin_of(model)
     if precision not in target.precisions:
         raise InputError(
@@ -73,9 +97,12 @@ def export(
         raise InputError("export: the model was loaded in part, without the weights to export")
     part = Part.of(config, None, only or loaded.only)
     halves = [part.only] if part.only else ["vision", "text"] if config.vision else ["text"]
+    dtype = getattr(torch, precision)
+    _check_memory(config, part, dtype, max_tokens)
+    if Path(out).is_file():
+        raise InputError(f"{out}: a file is in the way of the export's folder")
 
-    with staged(Path(out)) as folder, quiet():
-        dtype = getattr(torch, precision)
+    with staged(Path(out)) as folder, toolchain():
         held = portable_copy(model, part, dtype)
         tapped = {half: _inner_taps(config, half) if taps else [] for half in halves}
         graphs: dict[str, GraphModule] = {}

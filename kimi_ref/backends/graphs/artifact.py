@@ -1,7 +1,7 @@
-"""Which graph files an artifact stands for: our export, transformers' export, or loose files."""
+"""The graph files that an artifact stands for, and what the manifest beside them says."""
 
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from kimi_ref.backends.graphs.graph import GraphFile
 from kimi_ref.backends.graphs.pytrees import input_names, output_names
@@ -14,46 +14,48 @@ TRANSFORMERS_MANIFEST = "export.json"
 
 class Artifact(NamedTuple):
     files: list[GraphFile]
-    manifest: Manifest | None = None
+    manifest: Manifest | None = None  # of our export
 
 
-def _described_by_transformers(path: Path) -> GraphFile:
-    """Only a .pte needs the description: the other formats keep their names."""
-    manifest = path.parent / TRANSFORMERS_MANIFEST
-    if path.suffix != ".pte" or not manifest.is_file():
-        return GraphFile(path)
-    document = read_json(manifest)
+def _described(path: Path, about: dict[str, Any]) -> GraphFile:
+    traced = {name: kwarg["shape"] for name, kwarg in about["kwargs"].items() if "shape" in kwarg}
+    if path.suffix != ".pte":  # the other formats keep their names
+        return GraphFile(path, traced_shapes=traced)
+    constant = dict(about["out_constants"])
+    outputs = [name for n, name in enumerate(output_names(about["out_spec"])) if n not in constant]
+    inputs = input_names(about["in_spec"])
+    return GraphFile(path, inputs, outputs, dict(about["in_constants"]), traced)
+
+
+def _foreign(path: Path) -> GraphFile:
+    manifest = path.with_name(TRANSFORMERS_MANIFEST)
+    document = read_json(manifest) if manifest.is_file() else {}
     try:
-        for component in document["components"].values():
+        for component in document.get("components", {}).values():
             if component["file"] == path.name:
-                about = component["metadata"]
-                skipped = dict(about["out_constants"])
-                outputs = enumerate(output_names(about["out_spec"]))
-                tensors = [name for n, name in outputs if n not in skipped]
-                inputs = input_names(about["in_spec"])
-                return GraphFile(path, inputs, tensors, dict(about["in_constants"]))
+                return _described(path, component["metadata"])
     except (AttributeError, LookupError, TypeError, ValueError) as error:
         raise InputError(f"{manifest}: not as transformers writes it: {error!r}") from error
     return GraphFile(path)
 
 
 def open_artifact(path: Path, suffixes: tuple[str, ...]) -> Artifact:
-    """A file of our export brings its siblings. In a folder, the first suffix found is used."""
+    """Of a folder's files, those with the first of the suffixes that it has."""
     if not path.exists():
         raise InputError(f"{path}: no such file or folder")
-    folder = path if path.is_dir() else path.parent
-    listed = sorted(folder.iterdir()) if path.is_dir() else [path]
+    folder, listed = path.parent, [path]
+    if path.is_dir():  # macOS leaves a hidden `._name` beside each file that it copies
+        folder, listed = path, sorted(path.glob("[!.]*"))
     suffix = next((s for s in suffixes if any(file.suffix == s for file in listed)), None)
     if suffix is None:
         raise InputError(f"{path}: expected a {' or '.join(suffixes)} file, or a folder of them")
     if (folder / MANIFEST).is_file():
         manifest = Manifest.read(folder)
-        if path.is_dir() or path.stem in manifest.graphs:
-            files = [
-                GraphFile(folder / f"{name}{suffix}", signature.inputs, signature.outputs)
-                for name, signature in manifest.graphs.items()
-            ]
-            if absent := [file.path for file in files if not file.path.is_file()]:
+        ours = [folder / f"{name}{suffix}" for name in manifest.graphs]
+        if path in ours:
+            return Artifact([GraphFile(path)], manifest)
+        if path.is_dir():
+            if absent := [file for file in ours if not file.is_file()]:
                 raise InputError(f"{absent[0]}: is missing, but {MANIFEST} lists it")
-            return Artifact(files, manifest)
-    return Artifact([_described_by_transformers(file) for file in listed if file.suffix == suffix])
+            return Artifact([GraphFile(file) for file in ours], manifest)
+    return Artifact([_foreign(file) for file in listed if file.suffix == suffix])

@@ -16,12 +16,14 @@ from kimi_ref.backends.graphs.growing_cache import GrowingCacheText, takes_cache
 from kimi_ref.backends.graphs.static_cache import StaticCacheText, has_static_cache
 from kimi_ref.backends.graphs.text import Request
 from kimi_ref.backends.graphs.vision import Tower
+from kimi_ref.backends.reproduction import runnable_inputs
 from kimi_ref.errors import InputError
 from kimi_ref.export import Manifest, export
-from kimi_ref.export.formats import quiet
 from kimi_ref.export.manifest import fingerprint
+from kimi_ref.export.toolchains import toolchain
 from kimi_ref.files import refuse_lfs_pointer
 from kimi_ref.model import Kimi
+from kimi_ref.parity.probing import probing_inputs
 from kimi_ref.text.prompt import merge_media
 from kimi_ref.vision.geometry import token_counts
 
@@ -53,14 +55,10 @@ class GraphBackend(Backend):
         self, model: Kimi, artifact: Path | None = None, options: Options | None = None
     ) -> None:
         super().__init__(model, artifact, options)
-        if artifact is None:
-            self._scratch = tempfile.TemporaryDirectory(prefix="kimi-ref-")
-            artifact = Path(self._scratch.name) / "export"
-            precision = self.options.precision or "float32"
-            export(model, artifact, self.format, taps=True, precision=precision)
-        files, manifest = open_artifact(Path(artifact), self.readable())
+        path = self._export() if artifact is None else Path(artifact)
+        files, manifest = open_artifact(path, self.readable())
         if manifest:
-            self._check_weights(artifact, manifest)
+            self._check_weights(path, files, manifest)
             self.precision = manifest.precision
         graphs = self._by_role(files)
         self.embedding = graphs.get("embedding")
@@ -90,9 +88,24 @@ class GraphBackend(Backend):
         """The suffixes that it can run, in order of preference."""
         return cls.suffixes
 
-    def _check_weights(self, artifact: Path, manifest: Manifest) -> None:
+    def _export(self) -> Path:
+        """With taps, and no larger than the shapes that `check` tries call for."""
+        self._scratch = tempfile.TemporaryDirectory(prefix="kimi-ref-")
+        export(
+            self.model,
+            folder := Path(self._scratch.name) / "export",
+            self.format,
+            taps=True,
+            precision=self.options.precision or "float32",
+            chunk=4,
+            max_tokens=probing_inputs(self.model.config)["input_ids"].shape[1] + 128,
+        )
+        return folder
+
+    def _check_weights(self, artifact: Path, files: list[GraphFile], manifest: Manifest) -> None:
+        halves = {"vision" if file.path.stem == "vision" else "text" for file in files}
         for half, digest in manifest.weights.items():
-            if fingerprint(self.model, half) != digest:
+            if half in halves and fingerprint(self.model, half) != digest:
                 raise InputError(
                     f"{artifact}: was exported from other weights ({manifest.source or 'unnamed'}):"
                     f" its {half} half is not this model's. Check the source and its seed"
@@ -101,7 +114,7 @@ class GraphBackend(Backend):
     def _load(self, file: GraphFile) -> Named:
         try:
             refuse_lfs_pointer(file.path)
-            with quiet():
+            with toolchain():
                 return Named(self.graph(file), file.path, self.options.names)
         except InputError:
             raise
@@ -125,32 +138,6 @@ class GraphBackend(Backend):
             raise InputError(f"{path}: does not go with {graphs['decoder'].path.name}")
         return graphs
 
-    def _check_inputs(self, inputs: Mapping[str, Tensor]) -> None:
-        able = self.capabilities
-        if unknown := [name for name in inputs if name not in _TAKEN]:
-            raise InputError(f"{self.name}: cannot run with {unknown[0]}, only {', '.join(_TAKEN)}")
-        if "pixel_values" in inputs or "grid_thws" in inputs:
-            if not able.images:
-                raise InputError("pixel_values: the artifact has no vision graph")
-            patches = len(self.model.plan_media(*map(inputs.get, _TAKEN[1:3])).item)
-            if patches > (able.max_patches or patches):
-                raise InputError(
-                    f"pixel_values: {patches} patches, but the graph takes {able.max_patches}"
-                )
-        elif not able.text or "input_ids" not in inputs:
-            raise InputError(f"{self.name}: needs {'input_ids' if able.text else 'pixel_values'}")
-        if able.text and "input_ids" in inputs:
-            ids, _, grids, mask, steps = map(inputs.get, _TAKEN)
-            tokens = self.model.plan(ids, None, grids, mask).layout.positions.shape[1]
-            if tokens != inputs["input_ids"].shape[1]:
-                raise InputError("input_ids: needs one placeholder per media token")
-            if tokens > (able.max_tokens or tokens):
-                raise InputError(f"input_ids: {tokens} tokens, but the cache has {able.max_tokens}")
-            if steps is not None and (steps.sum() != tokens or steps.min() < 1):
-                raise InputError(f"step_lengths: {steps.tolist()} do not split {tokens} tokens")
-            if steps is not None and len(steps) > 1 and not able.steps:
-                raise InputError("step_lengths: the artifact has no decode graph")
-
     def _features(self, taps: Mapping[str, Tensor], grid_thws: Tensor) -> Tensor | None:
         """What goes into the prompt, unless the tower's result cannot."""
         assert self.tower and self.text
@@ -166,7 +153,9 @@ class GraphBackend(Backend):
 
     @torch.no_grad()
     def run(self, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        self._check_inputs(inputs)
+        inputs = runnable_inputs(self, inputs)
+        if unknown := [name for name in inputs if name not in _TAKEN]:
+            raise InputError(f"{self.name}: cannot run with {unknown[0]}, only {', '.join(_TAKEN)}")
         ids, pixel_values, grid_thws, mask, steps = map(inputs.get, _TAKEN)
         taps: dict[str, Tensor] = {}
         if self.tower and pixel_values is not None and grid_thws is not None:

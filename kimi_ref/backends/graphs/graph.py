@@ -1,5 +1,6 @@
 """A graph as every runtime presents it: named tensors in, named tensors out."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
@@ -17,12 +18,13 @@ class Port(NamedTuple):
 
 
 class GraphFile(NamedTuple):
-    """A file, with what the manifest beside it says of its flat inputs and outputs."""
+    """A file, with what the manifest beside it adds."""
 
     path: Path
-    inputs: Sequence[str] | None = None
+    inputs: Sequence[str] | None = None  # names in order, for a format that keeps none
     outputs: Sequence[str] | None = None
     constants: Mapping[str, Any] = {}  # inputs that are not tensors
+    traced_shapes: Mapping[str, Sequence[int]] = {}
 
 
 class Graph(ABC):
@@ -48,6 +50,7 @@ class Named:
         self._outputs = {n: names.get(n, n).removeprefix("output.") for n in graph.outputs}
         self.inputs = {ours: graph.inputs[theirs] for theirs, ours in self._inputs.items()}
         self.outputs = list(self._outputs.values())
+        self._mapped_outputs = {n: self._outputs[n] for n in graph.outputs if n in names}
 
     def size(self, name: str, axis: int) -> int | None:
         shape = self.inputs[name].shape
@@ -58,14 +61,25 @@ class Named:
 
     def require(self, supplied: Collection[str], role: str) -> None:
         if missing := [theirs for theirs, ours in self._inputs.items() if ours not in supplied]:
+            listed = dict.fromkeys(re.sub(r"\.\d+\.", ".<layer>.", name) for name in supplied)
             raise InputError(
                 f"{self.path}: cannot supply the input {', '.join(missing)}. A name map can tie "
-                f"it to one that {role} is given: {', '.join(supplied)}"
+                f"it to one that {role} is given: {', '.join(listed)}"
             )
 
-    def judged(self, taps: Collection[str], aliases: Mapping[str, str]) -> dict[str, str]:
-        """The outputs that are taps -> their names as taps."""
-        found = {n: aliases.get(n, n) for n in self.outputs if aliases.get(n, n) in taps}
+    def judged(
+        self, taps: Collection[str], aliases: Mapping[str, str], carried: Collection[str] = ()
+    ) -> dict[str, str]:
+        """The outputs that are taps -> their names as taps. `carried` ones feed the next call."""
+        found: dict[str, str] = {}
+        for name in self.outputs:
+            if (tap := aliases.get(name, name)) in found.values():
+                raise InputError(f"{self.path}: two of its outputs are named {tap}")
+            if tap in taps:
+                found[name] = tap
+        for theirs, ours in self._mapped_outputs.items():
+            if ours not in found and ours not in carried:
+                raise InputError(f"names: {theirs} -> {ours}: no such tap; see `kimi-ref taps`")
         if not found:
             raise InputError(
                 f"{self.path}: none of its outputs is known: {', '.join(self.outputs)}. A name map "
@@ -73,14 +87,21 @@ class Named:
             )
         return found
 
+    def _fitted(self, theirs: str, value: Tensor) -> Tensor:
+        """A copy in the port's dtype. A size that does not fit is for the runtime to refuse."""
+        port, ours = self.graph.inputs[theirs], self._inputs[theirs]
+        rank = value.ndim if port.shape is None else len(port.shape)
+        if ours == "pixel_values" and rank == 2:
+            value = value.flatten(1)
+        if value.ndim == 0 and rank == 1:
+            value = value[None]
+        if rank != value.ndim:
+            raise InputError(
+                f"{self.path}: cannot supply the input {theirs}: it has {rank} axes, "
+                f"and {ours} has shape {list(value.shape)}"
+            )
+        return torch.empty(value.shape, dtype=port.dtype).copy_(value)
+
     def __call__(self, supply: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        feed = {}
-        for theirs, ours in self._inputs.items():
-            port, value = self.graph.inputs[theirs], supply[ours]
-            if port.shape is not None and len(port.shape) != value.ndim:
-                raise InputError(
-                    f"{self.path}: cannot supply the input {theirs}: it has {len(port.shape)} "
-                    f"axes, and {ours} has shape {list(value.shape)}"
-                )
-            feed[theirs] = torch.empty(value.shape, dtype=port.dtype).copy_(value)
+        feed = {theirs: self._fitted(theirs, supply[ours]) for theirs, ours in self._inputs.items()}
         return {self._outputs[name]: value for name, value in self.graph(feed).items()}

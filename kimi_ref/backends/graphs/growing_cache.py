@@ -34,12 +34,13 @@ class GrowingCacheText:
         supplied = [*_GIVEN, *counters(model.config.text, 0), *self.cache]
         for graph in graphs:
             graph.require(supplied, "a text graph")
-        self.taps = {graph: text_taps(model, graph) for graph in graphs}
+        self.taps = {graph: text_taps(model, graph, supplied) for graph in graphs}
         self.takes_embeddings = prefill is not None and "inputs_embeds" in prefill.inputs
         batches = all(graph.size(_token_input(graph), 0) != 1 for graph in graphs)
         bounds = [prefill and prefill.bound(_token_input(prefill), 1)]
         if decode:
-            bounds += [decode.bound(name, 2) for name in decode.inputs if name.endswith(".keys")]
+            cached = (decode.bound(name, 2) for name in decode.inputs if name.endswith(".keys"))
+            bounds += [tokens + 1 for tokens in cached if tokens]
         self.capabilities = Capabilities(
             batches=batches,
             padding=batches and all("attention_mask" in graph.inputs for graph in graphs),
@@ -105,6 +106,8 @@ class GrowingCacheText:
 
 
 def _with_a_decode_step(request: Request) -> Request:
-    """The prompt, and then its last token again."""
-    ids, embeddings, mask = (torch.cat([x, x[:, -1:]], dim=1) for x in request[:3])
-    return Request(ids, embeddings, mask, [*request.step_lengths, 1])
+    """The prompt's last token as a step. A prompt of one token is repeated for it."""
+    ids, embeddings, mask, (tokens,) = request
+    if tokens > 1:
+        return Request(ids, embeddings, mask, [tokens - 1, 1])
+    return Request(ids.repeat(1, 2), embeddings.repeat(1, 2, 1), mask.repeat(1, 2), [1, 1])

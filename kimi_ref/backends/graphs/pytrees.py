@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator
+from itertools import dropwhile
 from typing import Any
 
 
@@ -37,17 +38,16 @@ def _leaves(node: dict[str, Any], path: tuple[Any, ...]) -> Iterator[tuple[Any, 
         yield from _leaves(child, (*path, key))
 
 
-def _names(paths: Iterator[tuple[Any, ...]], unnamed: str) -> list[str]:
-    return [
-        ".".join(map(str, path)) if path and isinstance(path[0], str) else f"{unnamed}_{n}"
-        for n, path in enumerate(paths)
-    ]
+def _names(spec: str, unnamed: str) -> list[str]:
+    """A leaf is named from its first key on. One with only a place is `<unnamed>_<place>`."""
+    paths = _leaves(json.loads(spec)[1], ())
+    keyed = (dropwhile(lambda key: not isinstance(key, str), path) for path in paths)
+    return [".".join(map(str, path)) or f"{unnamed}_{n}" for n, path in enumerate(keyed)]
 
 
 def input_names(spec: str) -> list[str]:
-    """Of a spec of (args, kwargs). A positional leaf is `input_<its place>`."""
-    return _names((path[1:] for path in _leaves(json.loads(spec)[1], ())), "input")
+    return _names(spec, "input")
 
 
 def output_names(spec: str) -> list[str]:
-    return _names(_leaves(json.loads(spec)[1], ()), "output")
+    return _names(spec, "output")

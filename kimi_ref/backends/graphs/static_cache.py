@@ -8,11 +8,12 @@ from torch import Tensor
 
 from kimi_ref.backends.base import Capabilities
 from kimi_ref.backends.graphs.graph import Named
-from kimi_ref.backends.graphs.text import Request, by_token, join, text_taps
+from kimi_ref.backends.graphs.text import Request, by_token, cache_tap, join, text_taps
 from kimi_ref.errors import InputError
 from kimi_ref.export.graphs import UPDATED, empty_cache
 from kimi_ref.limits import check_limit
 from kimi_ref.model import Kimi
+from kimi_ref.parity.taps import tap_table
 
 
 def has_static_cache(graph: Named) -> bool:
@@ -23,13 +24,14 @@ class StaticCacheText:
     takes_embeddings = True
 
     def __init__(self, model: Kimi, graph: Named, max_tokens: int | None) -> None:
-        self.graph, self.config = graph, model.config.text
+        self.model, self.graph, self.config = model, graph, model.config.text
         self.cache = list(empty_cache(self.config, 0, torch.float32))
         graph.require(["inputs_embeds", "cache_position", *self.cache], "a static-cache decoder")
+        updated = {UPDATED + name for name in self.cache}
         needed = {"inputs_embeds", "cache_position", *self.cache} - set(graph.inputs)
-        if absent := needed | {UPDATED + name for name in self.cache} - set(graph.outputs):
+        if absent := needed | (updated - set(graph.outputs)):
             raise InputError(f"{graph.path}: this model's decoder would have {min(absent)}")
-        self.taps = text_taps(model, graph)
+        self.taps = text_taps(model, graph, updated)
         latent = next((name for name in self.cache if name.endswith("latent")), None)
         chunk, slots = graph.size("inputs_embeds", 1), latent and graph.size(latent, 1)
         if not chunk or (latent and not slots):
@@ -41,8 +43,6 @@ class StaticCacheText:
         )
 
     def run(self, request: Request) -> dict[str, Tensor]:
-        if len(request.input_ids) > 1 or not request.attention_mask.all():
-            raise InputError(f"{self.graph.path}: takes one sequence, without padding")
         cache = empty_cache(self.config, self.slots, torch.float32)
         calls = []
         for first, last in pairwise(accumulate(request.step_lengths, initial=0)):
@@ -60,4 +60,11 @@ class StaticCacheText:
                 calls.append(
                     {tap: by_token(outputs[n], 1)[:, real] for n, tap in self.taps.items()}
                 )
-        return join(calls)
+        return join(calls) | self._cache_taps(cache, request.input_ids.shape[1])
+
+    def _cache_taps(self, cache: dict[str, Tensor], tokens: int) -> dict[str, Tensor]:
+        table, taps = tap_table(self.model.config), {}
+        for name, value in cache.items():
+            if tap := table.get(cache_tap(self.model, *name.split(".")[1:])):
+                taps[tap.name] = value[:, :tokens] if tap.rows == "tokens" else value
+        return taps

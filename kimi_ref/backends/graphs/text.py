@@ -1,6 +1,6 @@
 """What the two kinds of text graph share: the request, and joining taps over calls."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -18,9 +18,9 @@ class Request(NamedTuple):
     step_lengths: list[int]
 
 
-def text_taps(model: Kimi, graph: Named) -> dict[str, str]:
+def text_taps(model: Kimi, graph: Named, carried: Collection[str]) -> dict[str, str]:
     aliases = {"last_hidden_state": f"{model.text_prefix}model.norm"}
-    return graph.judged(tap_table(model.config), aliases)
+    return graph.judged(tap_table(model.config), aliases, carried)
 
 
 def cache_tap(model: Kimi, layer: int | str, field: str) -> str:

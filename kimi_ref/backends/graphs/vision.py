@@ -19,6 +19,7 @@ def _supply(pixel_values: Tensor, grid_thws: Tensor, config: VisionConfig) -> di
     places = torch.arange(geometry.merge_index[..., 0].numel())
     destination = torch.empty_like(geometry.item)
     destination[geometry.merge_index.flatten(0, 1)] = places[:, None]
+    tokens = torch.tensor(len(geometry.merge_index))
     return {
         "pixel_values": pixel_values,
         "grid_thws": grids,
@@ -28,9 +29,12 @@ def _supply(pixel_values: Tensor, grid_thws: Tensor, config: VisionConfig) -> di
         "position_ids": geometry.position,
         "interp_indices": geometry.table_index,
         "interp_weights": geometry.table_weight,
+        "max_seqlen": grids.prod(1).max(),
         "frame_index": geometry.time,
         "temporal_merge_index.0": destination,
         "temporal_merge_index.1": 1 / grids[geometry.item, 0].double(),
+        "temporal_merge_index.2": tokens,
+        "temporal_merge_index_2": tokens,  # as OpenVINO spells it
     }
 
 
