@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from importlib import import_module
 
 from kimi_ref import __version__
-from kimi_ref.errors import InputError
+from kimi_ref.errors import InputError, LostRankError, printable
 
 __all__ = ["main"]
 
@@ -55,11 +55,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = _parser(argv).parse_args(argv)
     try:
         return args.run(args)
-    except InputError as error:
-        print(f"kimi-ref: {error}", file=sys.stderr)
+    except (InputError, LostRankError) as error:
+        print("kimi-ref:", "\n".join(map(printable, str(error).split("\n"))), file=sys.stderr)
         if args.json:
             print(json.dumps({"error": str(error)}))
-        return BAD_INPUT
+        return BAD_INPUT if isinstance(error, InputError) else CRASHED
     except KeyboardInterrupt:
         return INTERRUPTED
     except BrokenPipeError:  # `| head`; without this, Python complains again at exit

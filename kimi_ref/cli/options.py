@@ -2,6 +2,8 @@
 
 import argparse
 import json
+from collections.abc import Iterable
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from kimi_ref.errors import InputError
@@ -75,4 +77,9 @@ def load_model(args: argparse.Namespace, dtype: str = "float64") -> "Kimi":
 
 
 def emit(args: argparse.Namespace, text: object, document: object) -> None:
-    print(json.dumps(document, indent=2, allow_nan=False) if args.json else text)
+    print(json.dumps(document, indent=2, allow_nan=False) if args.json else text, flush=True)
+
+
+def refuse_overwriting(out: Path, inputs: Iterable[str | Path | None]) -> None:
+    if any(path and Path(path).resolve() == out.resolve() for path in inputs):
+        raise InputError(f"{out}: is one of the inputs, and would be overwritten")

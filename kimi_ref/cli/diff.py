@@ -1,0 +1,133 @@
+"""`kimi-ref diff`: judge a dump."""
+
+import argparse
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from pathlib import Path
+
+from kimi_ref.cli.options import (
+    EXIT_STATUS,
+    add_part,
+    add_source,
+    emit,
+    load_model,
+    pairs,
+    refuse_overwriting,
+)
+from kimi_ref.errors import InputError
+from kimi_ref.files import staged
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_source(parser)
+    parser.add_argument(
+        "dump",
+        metavar="DUMP",
+        nargs="+",
+        type=Path,
+        help="a .safetensors, .npz or .pt file, or a folder of .npy or .pt; one for each rank",
+    )
+    add_part(parser)
+    parser.add_argument(
+        "--precision",
+        metavar="DTYPE",
+        help="the backend's, as bfloat16 or vision=float32,text=bfloat16 (default: read off its taps)",
+    )
+    parser.add_argument(
+        "--declare",
+        action="append",
+        default=[],
+        metavar="WHAT",
+        help="what the backend does on purpose: fp8-kv-cache, fp16-kv-cache, fp8-activations, "
+        "int8-activations or tf32",
+    )
+    parser.add_argument(
+        "--names",
+        metavar="MAP",
+        help="a JSON file of its names -> ours, or vllm, sglang, tensorrt-llm",
+    )
+    parser.add_argument(
+        "--shard",
+        action="append",
+        default=[],
+        metavar="GLOB=AXIS",
+        help="how ranks split these taps: along an axis, or as terms of a `sum`",
+    )
+    parser.add_argument(
+        "--padded",
+        action="store_true",
+        help="drop the rows that fill its buffers past the real ones",
+    )
+    parser.add_argument(
+        "--images",
+        nargs="+",
+        type=Path,
+        metavar="FILE",
+        help="judge its pixel_values against these",
+    )
+    parser.add_argument(
+        "--weights",
+        type=Path,
+        metavar="PATH",
+        help="its own weights, to compare and to judge it on",
+    )
+    parser.add_argument("--no-diagnose", action="store_true", help="locate a failure, and no more")
+    parser.add_argument("--html", type=Path, metavar="FILE", help="also write the report as a page")
+
+
+def _shards(items: list[str]) -> dict[str, int | str]:
+    try:
+        return {k: v if v == "sum" else int(v) for k, v in pairs(items, "--shard").items()}
+    except ValueError:
+        raise InputError("--shard: expected GLOB=AXIS or GLOB=sum") from None
+
+
+@contextmanager
+def _ranks(args: argparse.Namespace) -> Iterator[int | None]:
+    """This process's rank under torchrun; otherwise None."""
+    if os.environ.get("WORLD_SIZE", "1") == "1" or not {"RANK", "MASTER_ADDR"} <= set(os.environ):
+        yield None
+        return
+    import torch.distributed as dist
+
+    if args.device == "cuda":
+        args.device = f"cuda:{os.environ.get('LOCAL_RANK', 0)}"
+    dist.init_process_group("gloo", timeout=timedelta(minutes=30))
+    yield dist.get_rank()
+    dist.barrier()  # torchrun stops every rank when one fails, so wait until the report is out
+    dist.destroy_process_group()
+
+
+def run(args: argparse.Namespace) -> int:
+    from kimi_ref.parity.judge import diff
+
+    precision = args.precision
+    if precision and "=" in precision:
+        precision = pairs(precision.split(","), "--precision")
+    if args.html:
+        from kimi_ref.parity.figures import require_matplotlib
+
+        require_matplotlib()
+        refuse_overwriting(args.html, [*args.dump, *(args.images or []), args.weights, args.names])
+    with _ranks(args) as rank:
+        report = diff(
+            load_model(args),
+            args.dump if len(args.dump) > 1 else args.dump[0],
+            precision=precision,
+            declare=[name for names in args.declare for name in names.split(",")],
+            names=args.names,
+            shards=_shards(args.shard) or None,
+            padded=args.padded,
+            images=args.images,
+            weights=args.weights,
+            diagnose=not args.no_diagnose,
+            distributed=rank is not None,
+        )
+        if not rank:
+            if args.html:
+                with staged(args.html) as path:
+                    path.write_text(report.to_html(), encoding="utf-8")
+            emit(args, report, report.to_dict())
+    return EXIT_STATUS[report.verdict]

@@ -1,0 +1,40 @@
+"""Known mistakes: changes applied to a model from outside, to plant a fault or to recognise one."""
+
+from kimi_ref.errors import InputError
+from kimi_ref.model import Kimi
+from kimi_ref.parity.copies import copy_of
+from kimi_ref.parity.mistakes import (  # noqa: F401  (importing them fills the catalogue)
+    attention,
+    gating,
+    indexer,
+    kda,
+    kda_state,
+    moe,
+    norms,
+    patches,
+    residuals,
+    rope,
+    tower,
+)
+from kimi_ref.parity.mistakes.catalogue import MISTAKES, Mistake
+
+__all__ = ["MISTAKES", "Mistake", "plant"]
+
+
+def plant(model: Kimi, name: str, at: str = "", value: float | None = None) -> Kimi:
+    """A copy of the model that makes a known mistake. The two share their weights.
+
+    Args:
+        at: make it only in this module and below, such as "model.layers.2".
+        value: the wrong constant, for a mistake that has one.
+    """
+    if name not in MISTAKES:
+        raise InputError(f"{name}: no such mistake; see kimi_ref.parity.mistakes.MISTAKES")
+    faulty, mistake = copy_of(model), MISTAKES[name]
+    sites = mistake.sites(faulty, "", model.config)
+    sites = [site for site in sites if not at or f"{site.path}.".startswith(f"{at}.")]
+    if not sites:
+        raise InputError(f"{name}: cannot be made in {at or 'this model'}")
+    for site in sites:
+        mistake.make(site, value)
+    return faulty

@@ -1,0 +1,96 @@
+"""What a known mistake is, and the decorator that enters one in the catalogue."""
+
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+from torch import nn
+
+from kimi_ref.config import Config
+
+Need = Literal["steps", "padding", "packing"]
+
+
+class Site(NamedTuple):
+    """A place at which a mistake can be made."""
+
+    module: Any  # of a throwaway copy, free to alter
+    path: str
+    config: Config
+    # A backend's prefill and decode steps, where the module is to take them all in one call.
+    steps: Sequence[slice] = ()
+
+
+@dataclass(frozen=True)
+class Constant:
+    """A number that a port may get wrong. Diagnosis fits it, starting from the best of `tries`."""
+
+    right: Callable[[Site], float | None]  # None: there should be no such number
+    tries: Sequence[float]  # values seen in ports; the first that is wrong is the one planted
+    relative: bool = False  # `tries` are multiples of the right value
+    fitted: bool = True  # false if only `tries` make sense
+
+    def wrong_values(self, site: Site) -> list[float]:
+        right = self.right(site)
+        values = [x * (right or 1) for x in self.tries] if self.relative else self.tries
+        return [value for value in values if value != right]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Mistake:
+    name: str
+    fix: str  # one sentence; `{value}` and `{right}` stand for the constant
+    kind: type | tuple[type, ...]  # of the modules that can make it
+    path: str  # a regular expression found in their paths
+    when: Callable[[Site], object]
+    needs: Need | None  # what the inputs must have for it to show
+    constant: Constant | None
+    apply: Callable[..., None]
+
+    def sites(
+        self, root: nn.Module, path: str, config: Config, steps: Sequence[slice] = ()
+    ) -> list[Site]:
+        found = (
+            Site(module, name, config, steps)
+            for name, module in root.named_modules(prefix=path)
+            if isinstance(module, self.kind) and re.search(self.path, name)
+        )
+        return [site for site in found if self.when(site)]
+
+    def make(self, site: Site, value: float | None = None) -> None:
+        if self.constant is None:
+            self.apply(site)
+        else:
+            self.apply(site, self.constant.wrong_values(site)[0] if value is None else value)
+
+
+MISTAKES: dict[str, Mistake] = {}
+
+
+def mistake(
+    kind: type | tuple[type, ...],
+    fix: str,
+    *,
+    path: str = "",
+    when: Callable[[Site], object] = lambda site: True,
+    needs: Need | None = None,
+    constant: Constant | None = None,
+) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Enter a function that alters a site, under the function's own name with hyphens."""
+
+    def enter(apply: Callable[..., None]) -> Callable[..., None]:
+        name = apply.__name__.replace("_", "-")
+        MISTAKES[name] = Mistake(
+            name=name,
+            fix=fix,
+            kind=kind,
+            path=path,
+            when=when,
+            needs=needs,
+            constant=constant,
+            apply=apply,
+        )
+        return apply
+
+    return enter

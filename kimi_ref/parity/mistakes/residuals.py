@@ -1,0 +1,153 @@
+"""Mistakes in the residual stream, with and without attention residuals, and at its two ends."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from kimi_ref.common.norm import rms_norm
+from kimi_ref.common.op import Op
+from kimi_ref.common.precision import upcast
+from kimi_ref.parity.edits import (
+    change_arguments,
+    change_output,
+    replace_forward,
+    watch_arguments,
+    watch_output,
+    wrap,
+)
+from kimi_ref.parity.mistakes.catalogue import Constant, Site, mistake
+from kimi_ref.text.decoder import Layer
+
+MIX = "_mix$"
+UNSCALED = Constant(lambda site: 1.0, (0.5,))
+
+
+def _is_plain(site: Site) -> bool:
+    return site.config.text.block_size is None
+
+
+@mistake(
+    Layer,
+    "Leave the residual stream unscaled; the backend multiplies it by {value} on entering a layer.",
+    when=_is_plain,
+    constant=UNSCALED,
+)
+def residual_rescaled(site: Site, value: float) -> None:
+    change_arguments(site.module, lambda x: x * value)
+
+
+@mistake(Layer, "Feed the MLP the stream after attention was added, not before.", when=_is_plain)
+def residual_parallel_branches(site: Site) -> None:
+    arguments = watch_arguments(site.module)
+    change_arguments(site.module.post_attention_layernorm, lambda _: arguments[0])
+
+
+@mistake(
+    Layer,
+    "Add the stream to the feed-forward output; for a fused add, dump their sum as the layer.",
+)
+def residual_dropped(site: Site) -> None:
+    branch = watch_output(site.module.feed_forward)
+    change_output(site.module, lambda _: branch[0])
+
+
+@mistake(
+    Layer,
+    "Restart the running sum from zero when a block is pushed on the stack.",
+    when=lambda site: site.module.opens_block,
+)
+def block_sum_not_restarted(site: Site) -> None:
+    arguments = watch_arguments(site.module)
+    change_arguments(site.module.mlp_mix, None, lambda running: running + arguments[0])
+    change_output(site.module, lambda x: x + arguments[0])
+
+
+def _mix(site: Site, combine: Callable[[Tensor, Tensor, Tensor], Tensor]) -> None:
+    """`combine` gets the entries [E, B, T, D], the same normalised, and the query [D]."""
+
+    def mix(blocks: Any, running: Tensor, weight: Tensor, query: Tensor) -> Tensor:
+        entries = upcast(torch.stack([*blocks, running]))
+        normalised = rms_norm(entries, upcast(weight), site.module.constants["eps"])
+        return combine(entries, normalised, upcast(query[0])).to(running.dtype)
+
+    replace_forward(site.module, mix)
+
+
+def _mean(entries: Tensor, scores: Tensor) -> Tensor:
+    return (scores.softmax(0)[..., None] * entries).sum(0)
+
+
+@mistake(Op, "Average the entries as they are; normalise them only to score them.", path=MIX)
+def mix_averages_normalised(site: Site) -> None:
+    _mix(site, lambda entries, normalised, query: _mean(normalised, normalised @ query))
+
+
+@mistake(Op, "Normalise each entry with *_res_norm before scoring it.", path=MIX)
+def mix_scores_unnormalised(site: Site) -> None:
+    _mix(site, lambda entries, normalised, query: _mean(entries, entries @ query))
+
+
+@mistake(Op, "Mix the blocks by their softmax weights; do not sum them.", path=MIX)
+def mix_plain_sum(site: Site) -> None:
+    _mix(site, lambda entries, normalised, query: entries.sum(0))
+
+
+@mistake(Op, "Load *_res_proj: the backend weighs the blocks equally.", path=MIX)
+def mix_uniform(site: Site) -> None:
+    _mix(site, lambda entries, normalised, query: entries.mean(0))
+
+
+@mistake(Op, "Multiply by *_res_norm's weight when scoring the blocks.", path=MIX)
+def mix_norm_weight_dropped(site: Site) -> None:
+    change_arguments(site.module, None, None, torch.ones_like)
+
+
+@mistake(
+    Op,
+    "Leave the mix's scores unscaled; the backend multiplies them by {value}.",
+    path=MIX,
+    constant=Constant(UNSCALED.right, (0.1,)),
+)
+def mix_score_scale(site: Site, value: float) -> None:
+    change_arguments(site.module, None, None, None, lambda query: query * value)
+
+
+@mistake(Op, "Read the mix of the finished blocks and the running sum, not the sum.", path=MIX)
+def mix_dropped(site: Site) -> None:
+    replace_forward(site.module, lambda blocks, running, *_: running)
+
+
+@mistake(Op, "Keep the embedding on the stack as the first block.", path=MIX)
+def mix_without_embedding(site: Site) -> None:
+    change_arguments(site.module, lambda blocks: blocks[1:])
+
+
+@mistake(Op, "Do not use the last block's slot as scratch space: it is still read.", path=MIX)
+def mix_last_block_overwritten(site: Site) -> None:
+    wrap(site.module, lambda mix, blocks, running, *w: mix((*blocks[:-1], running), running, *w))
+
+
+@mistake(
+    nn.Embedding,
+    "Leave the embeddings unscaled; the backend multiplies them by {value}.",
+    constant=Constant(UNSCALED.right, (8.0,)),
+)
+def embedding_scale(site: Site, value: float) -> None:
+    change_output(site.module, lambda x: x * value)
+
+
+@mistake(
+    nn.Linear,
+    "Dump the logits before any temperature; the backend's are {value} times the model's.",
+    path="lm_head$",
+    constant=UNSCALED,
+)
+def logits_scale(site: Site, value: float) -> None:
+    change_output(site.module, lambda x: x * value)
+
+
+@mistake(nn.Linear, "Dump the logits themselves, not their log-softmax.", path="lm_head$")
+def logits_as_log_probabilities(site: Site) -> None:
+    change_output(site.module, lambda x: x.log_softmax(-1))

@@ -1,0 +1,20 @@
+"""Mistakes of the cache, written once for a module that is called step by step or in one pass."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from kimi_ref.parity.mistakes.catalogue import Site
+
+
+def steps_within(site: Site, tokens: int) -> Sequence[slice]:
+    """The backend's steps among the tokens of one call."""
+    return site.steps or [slice(0, tokens)]
+
+
+def step_starts(site: Site, like: Tensor, cached: int = 0) -> Tensor:
+    """[T] for each token of `like` [B, T, ...], the place at which its step starts."""
+    steps = steps_within(site, like.shape[1])
+    starts = [torch.full((rows.stop - rows.start,), cached + rows.start) for rows in steps]
+    return torch.cat(starts).to(like.device)

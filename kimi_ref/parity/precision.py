@@ -1,0 +1,70 @@
+"""The precision that a backend ran in: declared, or read off its taps."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from kimi_ref.errors import InputError
+from kimi_ref.parity.evidence import Evidence
+from kimi_ref.parity.taps import Tap
+
+Precision = str | torch.dtype | Mapping[str, str | torch.dtype] | None
+NARROWEST_FIRST = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+HALVES = ("vision", "text")
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def parse_dtype(value: str | torch.dtype) -> torch.dtype:
+    for dtype in NARROWEST_FIRST:
+        if value in (dtype, dtype_name(dtype)):
+            return dtype
+    names = ", ".join(map(dtype_name, NARROWEST_FIRST))
+    raise InputError(f"precision: expected one of {names}, got {value!r}")
+
+
+def narrowest(values: Tensor) -> torch.dtype | None:
+    """The narrowest type that holds the values exactly; None if they are too plain to tell."""
+    values = values.flatten()
+    sample = values[:: max(1, len(values) // 1024)]
+    if len(sample[sample.isfinite()].abs().unique()) < 4:
+        return None
+    for dtype in NARROWEST_FIRST:
+        if dtype == values.dtype or all(
+            ((x.to(dtype).to(x.dtype) == x) | x.isnan()).all() for x in (sample, values)
+        ):
+            return dtype
+    raise AssertionError("float64 holds every float")
+
+
+def _is_computed(tap: Tap) -> bool:
+    """Embeddings are copies of bfloat16 weights in any precision, and inputs may be anything."""
+    return tap.rows != "ids" and tap.kind in ("output", "weights")
+
+
+def backend_precision(evidence: Evidence, declared: Precision) -> dict[str, torch.dtype]:
+    """The precision of each half of the model. Engines upcast some taps, so the narrowest wins."""
+    if not isinstance(declared, Mapping):
+        declared = {} if declared is None else dict.fromkeys(HALVES, declared)
+    if unknown := declared.keys() - set(HALVES):
+        raise InputError(f"precision: {min(unknown)!r} is neither 'vision' nor 'text'")
+    found: dict[str, list[torch.dtype]] = {half: [] for half in HALVES}
+    upcast: list[torch.dtype] = []  # from taps that 16-bit engines often compute in float32
+    for tap in evidence.taps.values():
+        half = evidence.units[tap.unit].half
+        if half in declared or torch.bfloat16 in found[half] or tap.kind == "choice":
+            continue
+        if dtype := narrowest(evidence.value(tap)[evidence.frame(tap).held]):
+            if _is_computed(tap) and tap.rows != "logits" and tap.kind != "weights":
+                found[half].append(dtype)
+            elif _is_computed(tap) or (tap.kind == "cache" and not found[half]):
+                (found[half] if dtype.itemsize == 2 and _is_computed(tap) else upcast).append(dtype)
+    given = {half: parse_dtype(dtype) for half, dtype in declared.items()}
+    anywhere = [*found["vision"], *found["text"], *upcast, *given.values()] or [torch.float32]
+    return {
+        half: given.get(half) or min(found[half] or anywhere, key=NARROWEST_FIRST.index)
+        for half in HALVES
+    }

@@ -1,0 +1,208 @@
+"""Every tap that a model has, in the order of execution, and how to hook one."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any, Literal
+
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
+
+from kimi_ref.common.op import Op
+from kimi_ref.config import Config
+from kimi_ref.text.indexer import Indexer
+from kimi_ref.text.kda import KDA, GatedRMSNorm
+from kimi_ref.text.mla import MLA
+from kimi_ref.text.moe import Experts, Router
+from kimi_ref.weights.names import skeleton
+
+__all__ = ["Tap", "tap_table"]
+
+Kind = Literal["output", "input", "choice", "weights", "cache"]
+Rows = Literal["patches", "merged", "ids", "tokens", "logits", "sequences"]
+Shape = tuple[int, ...]
+
+BRANCHES = ("self_attn", "mlp", "block_sparse_moe", "wo")
+_STANDARD = (*BRANCHES, "input_layernorm", "post_attention_layernorm", "norm0", "norm1")
+
+
+@dataclass(frozen=True)
+class Unit:
+    """A piece of the model that runs on its own, given the state that the last one left."""
+
+    kind: Literal["patch_embed", "block", "projector", "embedding", "layer", "head"]
+    paths: tuple[str, ...]  # of its modules
+    output: str | None  # the tap that holds what it passes on
+    number: int = 0  # of a block or layer
+
+    @property
+    def half(self) -> str:
+        return "vision" if self.kind in ("patch_embed", "block", "projector") else "text"
+
+
+@dataclass(frozen=True)
+class Tap:
+    name: str
+    module: str  # where its hook goes
+    kind: Kind
+    rows: Rows
+    shape: Shape  # of one row
+    unit: int
+    standard: bool = False  # enough of them to judge bfloat16; what `trace` gives by default
+
+    @property
+    def is_branch(self) -> bool:
+        """The output of an attention or feed-forward branch."""
+        return self.kind == "output" and self.name.rpartition(".")[2] in BRANCHES
+
+    @property
+    def dimensions(self) -> list[str | int]:
+        routed = self.kind in ("choice", "weights") and ".indexer" not in self.name
+        leading = {
+            "patches": ["patches"],
+            "merged": ["media tokens"],
+            "ids": ["B", "ids"],
+            "tokens": ["B*T"] if routed else ["B", "T"],
+            "logits": ["B", "T"],
+            "sequences": ["sequences"],
+        }
+        return [*leading[self.rows], *self.shape]
+
+
+@lru_cache(maxsize=32)
+def units_of(config: Config) -> tuple[Unit, ...]:
+    units, prefix = [], "language_model." if config.vision else ""
+    if vision := config.vision:
+        tower, projector = "vision_tower", vision.projector_name
+        blocks = [f"{tower}.encoder.blocks.{n}" for n in range(vision.layers)]
+        units.append(Unit("patch_embed", (f"{tower}.patch_embed",), f"{tower}.patch_embed"))
+        units += [Unit("block", (path,), path, n) for n, path in enumerate(blocks)]
+        tail = (f"{tower}.encoder.final_layernorm", f"{tower}.merge", projector)
+        units.append(Unit("projector", tail, projector))
+    embedding = (f"{prefix}model.embed_tokens", *(["merge"] if vision else []))
+    layers = [f"{prefix}model.layers.{n}" for n in range(config.text.layers)]
+    mix = ["res_norm", "res_proj", "mix"] if config.text.block_size else []
+    head = [f"model.output_attn_{name}" for name in mix] + ["model.norm", "lm_head"]
+    return (
+        *units,
+        Unit("embedding", embedding, None),
+        *(Unit("layer", (path,), path, n) for n, path in enumerate(layers)),
+        Unit("head", tuple(prefix + path for path in head), "logits"),
+    )
+
+
+def _shapes(module: Any, width: int, parent: Any) -> tuple[Shape, Shape]:
+    """A row of a module's input and of its output, where the stream around it has `width`."""
+    if isinstance(module, nn.Linear):
+        return (module.in_features,), (module.out_features,)
+    if isinstance(module, nn.Sequential):
+        return _shapes(module[0], width, module)[0], _shapes(module[-1], width, module)[1]
+    if isinstance(module, GatedRMSNorm):
+        return ((parent.config.heads, parent.config.head_dim),) * 2
+    if isinstance(module, Experts):
+        return ((module.gate_proj.shape[2],),) * 2
+    weight = None if isinstance(module, Router) else getattr(module, "weight", None)
+    return ((width if weight is None else len(weight),),) * 2
+
+
+def _cache_fields(module: KDA | MLA) -> Iterator[tuple[str, Rows, Shape]]:
+    if isinstance(module, KDA):
+        heads, d = module.config.heads, module.config.head_dim
+        yield "state", "sequences", (heads, d, d)
+        if (past := module.config.conv_width - 1) > 0:
+            yield from ((f"{x}_history", "sequences", (past, heads * d)) for x in "qkv")
+        return
+    yield "latent", "tokens", (module.config.kv_rank,)
+    if module.config.rope_dim:
+        yield "shared_key", "tokens", (module.config.rope_dim,)
+    if module.indexer:
+        yield "index_keys", "tokens", (module.indexer.wk.out_features,)
+
+
+def _walk(
+    module: Any, path: str, rows: Rows, unit: int, width: int, parent: Any = None
+) -> Iterator[Tap]:
+    leaf = path.rpartition(".")[2]
+    never_called = leaf == "kv_b_proj" and parent.config.absorbed
+    if isinstance(module, Op | nn.Identity) or "_res_" in leaf or never_called:
+        return
+    given, made = _shapes(module, width, parent)
+    yield Tap(f"{path}.input", path, "input", rows, given, unit)
+    for name, child in module.named_children():
+        inner = given[0] if isinstance(child, nn.GELU) else width
+        yield from _walk(child, f"{path}.{name}", rows, unit, inner, module)
+    if isinstance(module, Router | Indexer):
+        chosen = (module.choose.constants["top_k"],)
+        yield Tap(f"{path}.topk_idx", f"{path}.choose", "choice", rows, chosen, unit, True)
+        if isinstance(module, Router):
+            yield Tap(f"{path}.topk_weight", path, "weights", rows, chosen, unit, True)
+        return
+    yield Tap(path, path, "output", rows, made, unit, parent is None or leaf in _STANDARD)
+    if isinstance(module, KDA | MLA):
+        for field, cache_rows, shape in _cache_fields(module):
+            yield Tap(f"{path}.cache.{field}", path, "cache", cache_rows, shape, unit)
+
+
+def _unit_taps(model: Any, unit: Unit, index: int) -> Iterator[Tap]:
+    def output(name: str, module: str, rows: Rows, *shape: int, standard: bool = False) -> Tap:
+        return Tap(name, module, "output", rows, shape, index, standard)
+
+    text, vision, first = model.config.text, model.config.vision, unit.paths[0]
+    if unit.kind == "patch_embed":
+        yield output(f"{first}.proj", f"{first}.proj", "patches", vision.width)
+        yield output(f"{first}.pos_emb", f"{first}.pos_emb", "patches", vision.width)
+        yield output(first, first, "patches", vision.width, standard=True)
+    elif unit.kind == "block":
+        yield from _walk(model.get_submodule(first), first, "patches", index, vision.width)
+    elif unit.kind == "projector":
+        _, merge, projector = unit.paths
+        grouped = (vision.merge_size[0] * vision.merge_size[1], vision.width)
+        yield from _walk(model.get_submodule(first), first, "patches", index, vision.width)
+        yield output("vision_tower.encoder", first, "patches", vision.width)
+        yield output("vision_tower", merge, "merged", *grouped, standard=True)
+        for tap in _walk(model.projector, projector, "merged", index, grouped[0] * grouped[1]):
+            ungrouped = "pre_norm" in tap.name or tap.name == f"{projector}.input"
+            shape = (text.width,) if tap.name == projector else tap.shape
+            yield Tap(**vars(tap) | {"shape": grouped if ungrouped else shape})
+    elif unit.kind == "embedding":
+        yield output(first, first, "ids", text.width)
+    elif unit.kind == "layer":
+        if unit.number == 0:  # beside `input_ids`, the embeddings are a result like any other
+            yield Tap("inputs_embeds", first, "input", "tokens", (text.width,), index)
+        yield from _walk(model.get_submodule(first), first, "tokens", index, text.width)
+    else:
+        norm, head = unit.paths[-2:]
+        yield from _walk(model.get_submodule(norm), norm, "tokens", index, text.width)
+        yield output(norm.rpartition(".")[0], norm, "tokens", text.width)
+        yield Tap(f"{head}.input", head, "input", "logits", (text.width,), index)
+        for name in (head, *(["language_model"] if vision else []), "logits"):
+            yield output(name, head, "logits", text.vocab_size, standard=name == "logits")
+
+
+@lru_cache(maxsize=32)
+def tap_table(config: Config) -> dict[str, Tap]:
+    """Tap name -> tap, in the order of execution."""
+    model = skeleton(config)
+    units = enumerate(units_of(config))
+    return {tap.name: tap for index, unit in units for tap in _unit_taps(model, unit, index)}
+
+
+def hook(model: nn.Module, tap: Tap, visit: Callable[[Tensor], Tensor]) -> RemovableHandle:
+    """Pass a tap's value through `visit`. The model carries on with what that returns."""
+    module = model.get_submodule(tap.module)
+    if tap.kind == "input":
+        return module.register_forward_pre_hook(
+            lambda _, args: (visit(args[0]), *args[1:]), prepend=True
+        )
+
+    def after(_: nn.Module, args: Any, out: Any) -> Any:
+        if isinstance(out, Tensor):
+            return visit(out)
+        if tap.kind == "weights":
+            return out[0], visit(out[1])
+        if tap.kind == "cache":
+            field = tap.name.rpartition(".")[2]
+            return out[0], out[1]._replace(**{field: visit(getattr(out[1], field))})
+        return visit(out[0]), *out[1:]
+
+    return module.register_forward_hook(after)
