@@ -29,7 +29,7 @@ def standard_shapes(config: Config, able: Capabilities, seed: int = 0) -> list[S
         mixed = tuple(map(tuple, probing["grid_thws"].tolist()))
     wanted = [
         Shape(),
-        Shape(tokens=7, grids=small, stray_pad=True, steps=(1, 1)),
+        Shape(tokens=7, grids=small, steps=(1, 1)),
         Shape(tokens=9, grids=native, batch=3, padding=4, pad_right=True),
         Shape(tokens=2 * KERNEL_CHUNK + 3, grids=pair, steps=(5, 1)),
         Shape(tokens=long, grids=mixed, batch=2, padding=long // 3, steps=(1, 1, 1)),

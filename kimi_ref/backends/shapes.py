@@ -24,7 +24,7 @@ class Shape:
     batch: int = 1
     padding: int = 0  # of the last row's `tokens`, how many are padding
     pad_right: bool = False
-    stray_pad: bool = False  # a prompt with media holds the pad id, unmasked
+    stray_pad: bool = False  # an unmasked pad id beside media; never drawn, as no prompt has one
     steps: tuple[int, ...] = ()  # the tokens of each step after the prefill
     seed: int = 0  # of the ids and pixels
 

@@ -1,0 +1,132 @@
+"""Hugging Face transformers' own classes for K2, K2.5 and Kimi-Linear."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kimi_ref.backends.base import Backend, Capabilities, Deviation, Options
+from kimi_ref.backends.transformers.loading import (
+    CLASSES,
+    load_folder,
+    quiet,
+    to_transformers,
+    write_dialect,
+)
+from kimi_ref.backends.transformers.taps import Recorder, cache_taps
+from kimi_ref.errors import InputError
+from kimi_ref.model import Kimi
+from kimi_ref.parity.inputs import Case, plan_case
+
+__all__ = ["TransformersBackend", "to_transformers"]
+
+_PRECISIONS = ("float32", "bfloat16", "float16")  # its float64 still computes much in float32
+_TAKEN = ("input_ids", "pixel_values", "grid_thws", "attention_mask", "step_lengths")
+
+
+class TransformersBackend(Backend):
+    name = "transformers"
+    packages = ("transformers",)
+    releases = tuple(CLASSES)
+    deviations = (
+        Deviation(
+            "pad-embedding",
+            ("kimi-k2.5",),
+            "an unmasked pad token keeps its embedding in a prompt with media",
+            lambda _: {"zero_pad_embeddings": False},
+        ),
+    )
+
+    def __init__(
+        self,
+        model: Kimi,
+        artifact: Path | None = None,
+        options: Options | None = None,
+        **loading: Any,
+    ) -> None:
+        """An artifact is a checkpoint folder. `loading` goes to `from_pretrained`."""
+        super().__init__(model, artifact, options)
+        self.precision = precision = self.options.precision or "float32"
+        if precision not in _PRECISIONS:
+            raise InputError(f"precision: transformers runs in {', '.join(_PRECISIONS)}")
+        self.network: Any = (
+            load_folder(artifact, model.config, getattr(torch, precision), **loading)
+            if artifact
+            else to_transformers(model, getattr(torch, precision), **loading)
+        )
+        media = model.config.vision is not None
+        self.capabilities = Capabilities(
+            images=media, clips=media, batches=True, padding=True, steps=True, chunks=True
+        )
+
+    @classmethod
+    def write_checkpoint(cls, model: Kimi, folder: Path) -> None:
+        write_dialect(model, folder)
+
+    @torch.no_grad()
+    def run(self, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        if unknown := [name for name in inputs if name not in _TAKEN]:
+            raise InputError(
+                f"transformers: cannot run with {unknown[0]}, only {', '.join(_TAKEN)}"
+            )
+        case, recorder = plan_case(self.model, inputs), Recorder(self.model)
+        grids = torch.tensor(case.grids).view(-1, 3).long()
+        # Whether each patch, and each media token, is of a clip.
+        clip = {
+            "patches": (grids[:, 0] > 1).repeat_interleave(grids.prod(1)),
+            "merged": (grids[:, 0] > 1).repeat_interleave(torch.tensor(case.counts).long()),
+        }
+        media = self._media(case, grids, clip["patches"])
+        taps: dict[str, Tensor] = {}
+        with quiet(), recorder.attached(self.network):
+            if case.layout:
+                taps = self._text(case, media, clip["merged"], recorder)
+            else:
+                self.network.model.get_image_features(
+                    case.inputs["pixel_values"].to(self.network.dtype), grids
+                )
+                clip = {rows: torch.zeros_like(flags) for rows, flags in clip.items()}
+        order = {rows: flags.long().argsort(stable=True) for rows, flags in clip.items()}
+        return recorder.vision_taps(order) | taps
+
+    def _media(self, case: Case, grids: Tensor, of_clip: Tensor) -> dict[str, Tensor]:
+        """Stills and clips are separate arguments, and the stills run first."""
+        if not case.grids:
+            return {}
+        pixels, clips = case.inputs["pixel_values"].to(self.network.dtype), grids[:, 0] > 1
+        media = {
+            "pixel_values": pixels[~of_clip],
+            "image_grid_thw": grids[~clips],
+            "pixel_values_videos": pixels[of_clip],
+            "video_grid_thw": grids[clips],
+        }
+        return {name: value for name, value in media.items() if len(value)}
+
+    def _text(
+        self, case: Case, media: dict[str, Tensor], of_clip: Tensor, recorder: Recorder
+    ) -> dict[str, Tensor]:
+        assert case.layout
+        ids, real, cache = case.inputs["input_ids"].clone(), case.layout.real.cpu(), None
+        if media:
+            placeholders = ids == self.model.config.media_token_id
+            if placeholders[:, case.steps[0]].sum() != len(of_clip):
+                raise InputError(
+                    "input_ids: transformers needs one placeholder per media token, in the prefill"
+                )
+            ids[placeholders] = ids[placeholders].where(
+                ~of_clip, self.network.config.video_token_id
+            )
+        for step in case.steps:
+            cache = self.network(
+                input_ids=ids[:, step],
+                attention_mask=real[:, : step.stop].long(),
+                position_ids=case.layout.positions[:, step].cpu(),
+                cache=cache,
+                use_cache=True,
+                **({} if step.start else media),
+            ).cache
+        taps = recorder.text_taps(len(ids), [step.stop - step.start for step in case.steps])
+        # What a cache holds after padding on the right is each implementation's own choice.
+        return taps | (cache_taps(cache, self.model) if real[:, -1].all() else {})
