@@ -1,0 +1,99 @@
+"""Name maps for the GPU engines, written from their source. None has been run against its engine.
+
+Read were vLLM 0.35.0, SGLang 1.0.1 and TensorRT-LLM's PyTorch models of DeepSeek-V3 and K2.5. An
+engine's module often has a release's name and another meaning, so each map lists the names that
+are safe, and sets the others aside.
+"""
+
+from typing import Any
+
+LAYER = "*layers.{n}"
+NORMS = ("input_layernorm", "post_attention_layernorm")
+FEED_FORWARDS = ("mlp", "block_sparse_moe")
+BLOCK = "vision_tower.encoder.blocks.{n}"
+TOWER = (
+    "vision_tower",
+    "vision_tower.patch_embed",
+    BLOCK,
+    *(f"{BLOCK}.{name}" for name in ("norm0", "wo", "norm1", "mlp")),
+    "vision_tower.encoder.final_layernorm",
+    "mm_projector",
+    "multi_modal_projector",
+)
+
+
+def _same(*names: str) -> dict[str, str]:
+    return {name: name for name in names}
+
+
+def _layer(theirs: str = LAYER, ours: str = LAYER) -> dict[str, str]:
+    """Each norm adds the pending branch to the stream, and returns the sum beside its output."""
+    return {
+        **{f"{theirs}.{name}": f"{ours}.{name}" for name in (*NORMS, "self_attn", *FEED_FORWARDS)},
+        **{f"{theirs}.{norm}:1": f"{ours}.{norm}.input" for norm in NORMS},
+    }
+
+
+_OTHERS = dict.fromkeys(["*.*", "model", "language_model", "llm"])
+
+VLLM = {
+    **_OTHERS,
+    **_same(*TOWER),
+    **_layer(),
+    # A layer returns its last branch and the stream, and leaves the sum to the next layer.
+    f"{LAYER} + {LAYER}:1": LAYER,
+    # K3 fuses its norms with the mix of residuals, so their outputs are seen only as inputs.
+    **_same(*(f"{LAYER}.{name}.input" for name in ("self_attn", *FEED_FORWARDS))),
+    f"{LAYER}.self_attn.state": {
+        "tap": f"{LAYER}.self_attn.cache.state",
+        "rearrange": "s h v k -> s h k v",
+    },
+    "logits": None,  # the model returns hidden states
+    "*logits_processor": "logits",
+    "positions": "position_ids",
+}
+
+SGLANG = {
+    **_OTHERS,
+    **_same(*TOWER, "*model.norm"),
+    **_layer(),
+    f"{BLOCK}.attn": f"{BLOCK}.wo",
+    f"{LAYER}.self_attn.inputs.hidden_states": f"{LAYER}.self_attn.input",
+    **{f"{LAYER}.{name}.inputs.0": f"{LAYER}.{name}.input" for name in FEED_FORWARDS},
+    "*logits_processor.output.next_token_logits": "logits",
+    "language_model.model.inputs.input_embeds": "inputs_embeds",
+    "positions": "position_ids",
+}
+
+# K3's MoE is called `mlp` there, and adds the stream to its output. Only layer 0 is dense.
+SGLANG_K3 = {
+    **SGLANG,
+    f"{LAYER}.mlp": LAYER,
+    f"{LAYER}.mlp.inputs.0": f"{LAYER}.block_sparse_moe.input",
+    "*layers.0.mlp": "*layers.0.mlp",
+    "*layers.0.mlp.inputs.0": "*layers.0.mlp.input",
+}
+
+
+def _tensorrt_decoder(theirs: str, ours: str) -> dict[str, str]:
+    """A layer returns the next layer's normalised input, then the stream."""
+    layers = f"{theirs}.layers.{{n}}", f"{ours}.layers.{{n}}"
+    return {**_layer(*layers), f"{layers[0]}:1": layers[1], f"{theirs}.norm": f"{ours}.norm"}
+
+
+TENSORRT_LLM = {
+    **_OTHERS,
+    **_tensorrt_decoder("model", "model"),
+    **_tensorrt_decoder("llm.model", "language_model.model"),
+    **{name.replace("vision_tower", "mm_encoder"): name for name in TOWER if "." in name},
+    "mm_encoder.encoder.blocks.{n}.attn": f"{BLOCK}.wo",
+    "mm_encoder.mm_projector": "mm_projector",
+    "mm_encoder": None,
+}
+
+ENGINES: dict[str, dict[str, Any]] = {
+    "vllm": VLLM,
+    "sglang": SGLANG,
+    "sglang-k3": SGLANG_K3,
+    "tensorrt-llm": TENSORRT_LLM,
+}

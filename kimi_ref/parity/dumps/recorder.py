@@ -1,0 +1,213 @@
+"""`record`: hooks on any torch model that give a trace."""
+
+import os
+import re
+import tempfile
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack
+from fnmatch import fnmatchcase
+from functools import cache, partial, wraps
+from itertools import count
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from kimi_ref.common.op import Op
+from kimi_ref.errors import InputError
+from kimi_ref.parity.dumps.calls import arguments, check_cache, media_inputs, model_inputs, outputs
+from kimi_ref.parity.dumps.dump import Dump, open_dump
+from kimi_ref.parity.dumps.entry import Entries, Entry
+from kimi_ref.parity.dumps.names import NameMap, Names
+from kimi_ref.parity.dumps.steps import join_calls, join_passes
+from kimi_ref.parity.dumps.values import as_entry
+from kimi_ref.parity.dumps.writer import DTYPE_NAMES, TraceWriter
+
+__all__ = ["Recording", "record"]
+
+# Outside the numbered layers, a layer and its children, and what routers choose.
+STANDARD = re.compile(r"((?!\.\d+\.).)*(\.\d+\.\w+)?|.*\.topk_(idx|weight)")
+ONE_EXPERT = re.compile(r"(^|\.)experts\.\d+")  # sees only its own tokens
+
+
+class Recording(Dump):
+    """What `record` returns: the trace so far, as a mapping that `diff` takes."""
+
+    def __init__(
+        self, module: nn.Module, path: Path | None, taps: list[str], names: NameMap, prefix: str
+    ) -> None:
+        self.where, self._path = str(path or "recording"), path
+        self._taps, self._names, self._prefix = taps, names, prefix
+        self._wants = cache(self._is_wanted)
+        self._passes: list[dict[str, list[Entry]]] = [defaultdict(list)]
+        self._tower_inputs: dict[str, list[Entry]] = defaultdict(list)
+        self._started, self._numbers = False, count()
+        self._joined: Entries | None = None
+        self._hooks, self._files = ExitStack(), ExitStack()
+        self._scratch: Path | None = None
+        if path:
+            self._writer = self._files.enter_context(TraceWriter(path))
+            scratch = tempfile.TemporaryDirectory(prefix=".kimi-ref-", dir=path.parent)
+            self._scratch = Path(self._files.enter_context(scratch))
+        self._attach(module)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        if error[0] is None:
+            self.stop()
+        else:
+            self._hooks.close()
+            self._files.__exit__(*error)
+
+    @property
+    def entries(self) -> Entries:
+        if self._joined is None:
+            passes = [dict(calls) for calls in self._passes]
+            if not any("pixel_values" in calls for calls in passes):
+                passes[0] = self._tower_inputs | passes[0]
+            self._joined = join_passes([self._names.apply(join_calls(calls)) for calls in passes])
+        return self._joined
+
+    def add(self, name: str, value: Any) -> None:
+        """Add to the latest pass what no hook sees, such as a state, or replace what one saw."""
+        self._passes[-1][name] = [self._copy(name, as_entry(name, value).read())]
+
+    def stop(self) -> None:
+        """Remove the hooks, and write the file if there is to be one."""
+        self._hooks.close()
+        with self._files:
+            seen = {name for calls in self._passes for name in calls}
+            if not seen:
+                raise InputError(f"{self.where}: nothing was recorded; did the model run?")
+            for glob in set(self._taps) - {"standard", "all"}:
+                if not any(fnmatchcase(name, glob) for name in seen):
+                    raise InputError(f"taps: {glob!r} matches no module that ran")
+            for name in self.entries if self._scratch else ():
+                self._writer.add(name, self[name])
+        if self._scratch:
+            self._scratch, self._joined = None, open_dump(self._path).entries
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Stop, and write the trace as one safetensors file."""
+        self.stop()
+        with TraceWriter(path) as writer:
+            for name, value in self.items():
+                writer.add(name, value)
+
+    def _copy(self, name: str, value: Tensor) -> Entry:
+        """Engines overwrite their buffers, so a reference would not do."""
+        self._joined = None
+        value = value.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+        if value.dtype not in DTYPE_NAMES:
+            value = torch.view_as_real(value) if value.is_complex() else value.float()
+        if self._scratch is None:
+            return Entry.of(name, value)
+        torch.save(value, file := self._scratch / f"{next(self._numbers)}.pt")
+        return Entry(name, tuple(value.shape), partial(torch.load, file, weights_only=True))
+
+    def _is_wanted(self, name: str) -> bool:
+        if self._names.sets_aside(name):
+            return False
+        if ":" in name:  # a tuple's further tensors mean something only to a name map
+            return self._names.asks_for(name) and (
+                self._wants(name.partition(":")[0]) or bool({"standard", "all"} & {*self._taps})
+            )
+        return any(self._selects(glob, name) for glob in self._taps)
+
+    def _selects(self, glob: str, name: str) -> bool:
+        if glob in ("standard", "all") and self._names.asks_for(name):
+            return True
+        if name.endswith(".input") and not glob.endswith(".input"):
+            return False
+        if glob == "standard":  # the wrapper's output is the logits again
+            return bool(STANDARD.fullmatch(name)) and name != "language_model"
+        return glob == "all" or fnmatchcase(name, glob)
+
+    def _keep(self, found: Iterable[tuple[str, Tensor]], calls: Any = None) -> None:
+        for name, value in found:
+            (self._passes[-1] if calls is None else calls)[name].append(self._copy(name, value))
+
+    def _before(self, paths: list[str], module: nn.Module, args: Any, kwargs: Any) -> None:
+        if paths[0].endswith("patch_embed"):  # engines run the tower outside the model's forward
+            self._keep(media_inputs(arguments(module.forward, args, kwargs)), self._tower_inputs)
+        name = next((f"{path}.input" for path in paths if self._wants(f"{path}.input")), None)
+        self._keep(_first_float(name, args, kwargs) if name else ())
+
+    def _after(self, paths: list[str], _: nn.Module, args: Any, output: Any) -> None:
+        for path in paths:  # a shared module is recorded under the first name that is wanted
+            if found := [tap for tap in outputs(path, output) if self._wants(tap[0])]:
+                return self._keep(found)
+
+    def _run_root(self, forward: Any, *args: Any, **kwargs: Any) -> Any:
+        given = arguments(forward, args, kwargs)
+        check_cache(given, continues=self._started)
+        if self._started:
+            self._passes.append(defaultdict(list))
+        self._started = True
+        inputs = dict(model_inputs(given))
+        has_tokens = bool(inputs.keys() & {"input_ids", "inputs_embeds"})
+        if self._prefix and not has_tokens and "pixel_values" not in inputs:
+            inputs |= _first_float(f"{self._prefix}.input", args, kwargs)
+        self._keep((n, x) for n, x in inputs.items() if not self._names.sets_aside(n))
+        output = forward(*args, **kwargs)
+        name = self._prefix or ("logits" if has_tokens else "output")
+        found = outputs(name, output, logits_as="logits")
+        self._keep(
+            (n, x)
+            for n, x in found
+            if self._wants(n) or (n == name and not self._names.sets_aside(n))
+        )
+        return output
+
+    def _attach(self, root: nn.Module) -> None:
+        aliases: dict[nn.Module, list[str]] = defaultdict(list)
+        for path, module in root.named_modules(prefix=self._prefix, remove_duplicate=False):
+            if not (
+                module is root or isinstance(module, Op | nn.Identity) or ONE_EXPERT.search(path)
+            ):
+                aliases[module].append(path)
+        for module, paths in aliases.items():
+            before, after = partial(self._before, paths), partial(self._after, paths)
+            self._hooks.enter_context(module.register_forward_pre_hook(before, with_kwargs=True))
+            self._hooks.enter_context(module.register_forward_hook(after))
+        # Engines call `forward` itself, which no hook sees.
+        forward, own = root.forward, vars(root).get("forward")
+        vars(root)["forward"] = wraps(forward)(partial(self._run_root, forward))
+        self._hooks.callback(
+            partial(vars(root).update, forward=own) if own else partial(vars(root).pop, "forward")
+        )
+
+
+def _first_float(name: str, args: Any, kwargs: Mapping[str, Any]) -> Iterator[tuple[str, Tensor]]:
+    for value in (*args, *kwargs.values()):
+        if isinstance(value, Tensor) and value.is_floating_point():
+            yield name, value
+            return
+
+
+def record(
+    module: nn.Module,
+    path: str | os.PathLike[str] | None = None,
+    *,
+    taps: str | Iterable[str] = "standard",
+    names: Names | list[Names] | None = None,
+    prefix: str = "",
+) -> Recording:
+    """Record a model's inputs and its modules' outputs, until the `with` block ends or `stop()`.
+
+    Calls after the first are taken as decode steps of the same request.
+
+    Args:
+        path: where to write the trace. With it, taps wait on disk rather than in memory.
+        taps: "standard", "all", or globs of the model's own module paths.
+        names: the model's own names -> taps, as for `diff`.
+        prefix: the path of `module` in the release, if it is only a part of the model.
+    """
+    if not isinstance(module, nn.Module):
+        raise InputError(f"module: expected a torch.nn.Module, got {type(module).__name__}")
+    globs = [taps] if isinstance(taps, str) else list(taps)
+    return Recording(module, None if path is None else Path(path), globs, NameMap(names), prefix)
