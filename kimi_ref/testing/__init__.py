@@ -3,7 +3,7 @@
 from kimi_ref.testing.calls import KernelMismatch
 from kimi_ref.testing.compare import assert_close
 from kimi_ref.testing.kernel_cases import KernelCase, cases, choices
-from kimi_ref.testing.mechanisms import golden
+from kimi_ref.testing.mechanisms import MECHANISMS, golden
 from kimi_ref.testing.model_configs import configs, presets
 from kimi_ref.testing.search import check_kernel
 

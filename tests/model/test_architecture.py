@@ -1,0 +1,96 @@
+"""Imports point one way, and the golden model stands alone."""
+
+import ast
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import kimi_ref
+
+PACKAGE = Path(kimi_ref.__file__).parent
+# Each part may import those on earlier lines.
+LEVELS = [
+    {"errors"},
+    {"config", "files", "limits", "progress"},
+    {"common", "presets", "settings"},
+    {"text", "vision"},
+    {"model"},
+    {"media", "weights"},
+    {"parity"},
+    {"export", "testing"},
+    {"backends"},
+    {"cli", "pytest_plugin"},
+    {"__main__"},
+]
+LEVEL = {part: level for level, parts in enumerate(LEVELS) for part in parts}
+GOLDEN = {"common", "model", "text", "vision"}
+
+
+def sources(parts=None):
+    for path in sorted(PACKAGE.rglob("*.py")):
+        part = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
+        if part != "__init__" and (parts is None or part in parts):
+            yield path, part, ast.parse(path.read_text(encoding="utf-8"))
+
+
+def imports(tree):
+    """Each import as its dotted parts, wherever in the file it stands."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from (alias.name.split(".") for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert not node.level, "a relative import"
+            yield from ([*node.module.split("."), alias.name] for alias in node.names)
+
+
+def docstrings(tree):
+    statements = (node for node in ast.walk(tree) if isinstance(node, ast.Expr))
+    return [node.value for node in statements if isinstance(node.value, ast.Constant)]
+
+
+def test_imports_point_one_way():
+    sideways = {("files", "limits"), ("media", "weights")}
+    for path, part, tree in sources():
+        assert part in LEVEL, f"give {part} its place in LEVELS"
+        for package, target, *_ in (name for name in imports(tree) if len(name) > 1):
+            if package == "kimi_ref" and target in LEVEL.keys() - {part}:
+                lower = LEVEL[target] < LEVEL[part] or (part, target) in sideways
+                assert lower, f"{path} imports {target}"
+
+
+def test_the_golden_model_imports_only_torch_einops_and_its_config():
+    pure = {"collections", "functools", "itertools", "math", "typing"}
+    for path, _, tree in sources(GOLDEN):
+        for package, *inner in imports(tree):
+            own = package == "kimi_ref" and inner[0] in {*GOLDEN, "config"}
+            assert own or package in {"torch", "einops", *pure}, f"{path} imports {package} {inner}"
+
+
+def test_the_golden_model_never_tests_a_releases_name():
+    named = re.compile(r"kimi[-_]|\bk[23]\b|k25|k31|deepseek|^release$|^model_type$", re.I)
+    for path, _, tree in sources(GOLDEN):
+        prose = docstrings(tree)
+        for node in ast.walk(tree):
+            text = node.attr if isinstance(node, ast.Attribute) else getattr(node, "value", None)
+            if isinstance(text, str) and node not in prose:
+                assert not named.search(text), f"{path}:{node.lineno}"
+
+
+def test_the_golden_model_is_about_a_thousand_lines():
+    count = 0
+    for path, _, tree in sources(GOLDEN):
+        imported = [node for node in tree.body if isinstance(node, ast.Import | ast.ImportFrom)]
+        skipped = {
+            n for x in docstrings(tree) + imported for n in range(x.lineno, x.end_lineno + 1)
+        }
+        lines = enumerate(path.read_text(encoding="utf-8").splitlines(), 1)
+        count += sum(n not in skipped and line.strip()[:1] not in ("", "#") for n, line in lines)
+    assert count == pytest.approx(1000, rel=0.15)
+
+
+def test_importing_the_package_does_not_import_torch():
+    script = "import sys, kimi_ref; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", script], cwd=PACKAGE.parent).returncode == 0
