@@ -1,7 +1,9 @@
 """Safetensors files on disk: one, or shards with an index. Only headers are read up front."""
 
+import json
 import math
-from collections.abc import Iterator
+import os
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -9,13 +11,13 @@ from typing import Any
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
+from tqdm import tqdm
 
 from kimi_ref.errors import InputError
 from kimi_ref.files import read_json, refuse_lfs_pointer
 from kimi_ref.weights.formats import Header
-from kimi_ref.weights.part import Part
 
-INDEX = "model.safetensors.index.json"
+SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 STORED_DTYPES = {
     "F64": torch.float64,
     "F32": torch.float32,
@@ -32,10 +34,18 @@ def stored_bytes(header: Header) -> int:
     return math.prod(header.shape) * STORED_DTYPES[header.dtype].itemsize
 
 
+def readable_size(count: int) -> str:
+    return tqdm.format_sizeof(count, "B")
+
+
+def is_there(path: Path) -> bool:
+    return os.path.isfile(path)  # noqa: PTH113 - pathlib's raises on a name that is too long
+
+
 @contextmanager
 def open_safetensors(path: Path) -> Iterator[Any]:
     """Opened for each use, so that no mapping keeps the pages that were read resident."""
-    if not path.is_file():
+    if not is_there(path):
         raise InputError(f"{path}: no such file")
     try:
         with safe_open(path, "pt") as file:
@@ -47,17 +57,28 @@ def open_safetensors(path: Path) -> Iterator[Any]:
         raise InputError(f"{path}: {error}") from error
 
 
+def _read_entries(path: Path) -> tuple[dict[str, dict[str, Any]], int]:
+    """A header that safetensors has validated, and where its data starts."""
+    with open_safetensors(path), path.open("rb") as file:
+        entries = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        entries.pop("__metadata__", None)
+        return entries, file.tell()
+
+
+def _headers(entries: dict[str, dict[str, Any]]) -> dict[str, Header]:
+    return {name: Header(tuple(entry["shape"]), entry["dtype"]) for name, entry in entries.items()}
+
+
 def read_headers(path: Path) -> dict[str, Header]:
-    with open_safetensors(path) as file:
-        names = file.keys()
-        slices = zip(names, map(file.get_slice, names), strict=True)
-        return {name: Header(tuple(s.get_shape()), s.get_dtype()) for name, s in slices}
+    return _headers(_read_entries(path)[0])
 
 
 def read_index(path: Path) -> dict[str, str]:
     """Tensor name -> shard. Names are judged as written: a hub cache links its shards elsewhere."""
     shards = read_json(path).get("weight_map")
-    if not isinstance(shards, dict) or not all(isinstance(s, str) for s in shards.values()):
+    if not (isinstance(shards, dict) and shards) or not all(
+        isinstance(s, str) for s in shards.values()
+    ):
         raise InputError(f"{path}: weight_map must map each tensor to a file name")
     for shard in set(shards.values()):
         relative = PurePosixPath(shard.replace("\\", "/"))
@@ -66,31 +87,48 @@ def read_index(path: Path) -> dict[str, str]:
     return shards
 
 
+def list_shards(folder: Path, needed: Callable[[str], bool]) -> dict[str, bool]:
+    """A folder's shards, and whether each holds a tensor that is needed."""
+    if (folder / INDEX).exists():
+        listed = read_index(folder / INDEX)
+        wanted = {shard for name, shard in listed.items() if needed(name)}
+        return {shard: shard in wanted for shard in sorted(set(listed.values()))}
+    files = sorted(path.name for path in folder.glob("[!.]*.safetensors"))
+    if not files and any(folder.glob("pytorch_model*.bin")):
+        raise InputError(f"{folder}: holds pickled weights; only safetensors files are read")
+    return dict.fromkeys(files if files and SINGLE not in files else [SINGLE], True)
+
+
 class Checkpoint:
-    def __init__(self, folder: Path, part: Part = Part()) -> None:  # noqa: B008
-        """Shards that hold nothing of `part` may be absent."""
+    def __init__(self, folder: Path, shards: Mapping[str, bool]) -> None:
+        """`shards` says which files must be readable. The others are used if they are."""
         self.folder = folder
         self.headers: dict[str, Header] = {}
-        self.shards: dict[str, str] = {}
-        listed = read_index(folder / INDEX) if (folder / INDEX).exists() else {}
-        needed = {shard for name, shard in listed.items() if part.holds(name)}
-        present = {shard for shard in set(listed.values()) if (folder / shard).exists()}
-        for shard in sorted(needed | present) if listed else self._unlisted():
-            headers = read_headers(folder / shard)
-            if twice := headers.keys() & self.headers.keys():
+        self.places: dict[str, tuple[str, int]] = {}  # the shard, and the offset in it
+        for shard, required in shards.items():
+            try:
+                entries, start = _read_entries(folder / shard)
+            except InputError:
+                if required:
+                    raise
+                continue
+            if twice := entries.keys() & self.headers.keys():
                 name = min(twice)
-                raise InputError(f"{folder}: {name} is in both {self.shards[name]} and {shard}")
-            self.headers |= headers
-            self.shards |= dict.fromkeys(headers, shard)
-        self.shards = listed | self.shards
-
-    def _unlisted(self) -> list[str]:
-        if (self.folder / "model.safetensors").exists():
-            return ["model.safetensors"]
-        if not (files := sorted(path.name for path in self.folder.glob("[!.]*.safetensors"))):
-            raise InputError(f"{self.folder}: holds neither model.safetensors nor {INDEX}")
-        return files
+                raise InputError(f"{folder}: {name} is in both {self.places[name][0]} and {shard}")
+            self.headers |= _headers(entries)
+            self.places |= {n: (shard, start + e["data_offsets"][0]) for n, e in entries.items()}
 
     def read(self, name: str, rows: slice = slice(None)) -> Tensor:
-        with open_safetensors(self.folder / self.shards[name]) as file:
-            return file.get_slice(name)[rows].clone()
+        """Reads by offset: safetensors would parse a shard's thousands of entries each time."""
+        (shape, dtype), (shard, offset) = self.headers[name], self.places[name]
+        first, last, _ = rows.indices(shape[0])
+        values = torch.empty(last - first, *shape[1:], dtype=STORED_DTYPES[dtype], device="cpu")
+        try:
+            with (self.folder / shard).open("rb") as file:
+                file.seek(offset + first * stored_bytes(Header(shape[1:], dtype)))
+                count = file.readinto(values.view(-1).view(torch.uint8).numpy().data)
+        except OSError as error:
+            raise InputError(f"{shard}: {error.strerror}") from error
+        if count != values.nbytes:
+            raise InputError(f"{shard}: truncated since it was opened")
+        return values

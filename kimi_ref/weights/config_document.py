@@ -23,12 +23,17 @@ _ARCHITECTURES = {
 }
 
 
+def _is_hybrid(text: TextConfig) -> bool:
+    """Whether it is written with Kimi-Linear's keys, rather than DeepSeek's."""
+    return bool(text.kda or (text.moe and text.moe.name == "block_sparse_moe"))
+
+
 def release_like(config: Config) -> Preset:
     """The release whose format holds this config's mechanisms."""
     text, vision = config.text, config.vision
     if vision is None:
-        return RELEASES["kimi-linear" if text.kda else "kimi-k2"]
-    if text.kda:
+        return RELEASES["kimi-linear" if _is_hybrid(text) else "kimi-k2"]
+    if _is_hybrid(text):
         return RELEASES["kimi-k3.1" if text.indexer else "kimi-k3"]
     return RELEASES["kimi-k2.5" if vision.projector_name == "mm_projector" else "kimi-vl"]
 
@@ -75,7 +80,7 @@ def _identity(model_type: str) -> Document:
 
 
 def _text(c: TextConfig) -> Document:
-    document = _identity("kimi_linear" if c.kda else "kimi_k2") | {
+    document = _identity("kimi_linear" if _is_hybrid(c) else "kimi_k2") | {
         "vocab_size": c.vocab_size,
         "bos_token_id": None,  # a library's own default may lie outside a toy vocabulary
         "eos_token_id": None,
@@ -120,8 +125,9 @@ def _mla(c: MLAConfig) -> Document:
 
 
 def _kda(text: TextConfig) -> Document:
+    hybrid = {"mla_use_nope": text.mla.rope is None, "use_grouped_topk": True}
     if (c := text.kda) is None:
-        return {}
+        return {"linear_attn_config": None, **hybrid} if _is_hybrid(text) else {}
     linear: Document = {
         "kda_layers": [n + 1 for n in text.kda_layers],
         "full_attn_layers": [n + 1 for n in range(text.layers) if n not in text.kda_layers],
@@ -131,11 +137,7 @@ def _kda(text: TextConfig) -> Document:
     }
     if c.full_rank_gate or c.gate_lower_bound is not None:
         linear |= {"use_full_rank_gate": c.full_rank_gate, "gate_lower_bound": c.gate_lower_bound}
-    return {
-        "linear_attn_config": linear,
-        "mla_use_nope": text.mla.rope is None,
-        "use_grouped_topk": True,
-    }
+    return {"linear_attn_config": linear, **hybrid}
 
 
 def _indexer(text: TextConfig) -> Document:
@@ -155,7 +157,7 @@ def _indexer(text: TextConfig) -> Document:
 
 
 def _moe(text: TextConfig) -> Document:
-    keys, layers = MOE_KEYS["block_sparse_moe" if text.kda else "mlp"], text.moe_layers
+    keys, layers = MOE_KEYS["block_sparse_moe" if _is_hybrid(text) else "mlp"], text.moe_layers
     if (c := text.moe) is None:
         return {keys[0]: None, "first_k_dense_replace": text.layers}
     first = layers[0] if layers else text.layers

@@ -13,12 +13,12 @@ from kimi_ref.config import (
     MoEConfig,
     RopeConfig,
     TextConfig,
-    VisionConfig,
     YarnConfig,
 )
-from kimi_ref.limits import check_limit
 from kimi_ref.presets import RELEASES, Preset
 from kimi_ref.weights.fields import REQUIRED, Fields
+from kimi_ref.weights.transformers_config import released_keys
+from kimi_ref.weights.vision_json import parse_vision
 
 # Experts, chosen, shared, groups, renormalising and scoring, by the name of the MoE module.
 MOE_KEYS = {
@@ -47,16 +47,22 @@ def release_of(document: Mapping[str, Any], where: str = "config.json") -> Prese
     return by_type[Fields(document, f"{where}: ").one_of("model_type", *by_type)]
 
 
+def is_tied(document: Mapping[str, Any]) -> bool:
+    """Whether the embedding is also the head, unless a head is stored."""
+    text = document.get("text_config")
+    return bool(document.get("tie_word_embeddings")) or (isinstance(text, dict) and is_tied(text))
+
+
 def parse_config(document: Mapping[str, Any], where: str = "config.json") -> Config:
-    released, top = release_of(document, where).config, Fields(document, f"{where}: ")
-    top.one_of("tie_word_embeddings", False, default=False)
+    released = release_of(document, where).config
+    top = released_keys(Fields(document, f"{where}: "))
     if released.vision is None:
         return Config(text=_text(top, released.text))
     text = _text(top.section("text_config"), released.text)
     pads = released.zero_pad_embeddings and not top.is_null("pad_token_id")
     return Config(
         text=text,
-        vision=_vision(top.section("vision_config"), released.vision, text.width),
+        vision=parse_vision(top.section("vision_config"), released.vision),
         media_token_id=top.count("media_placeholder_token_id", of="vocabulary entries", least=0),
         pad_token_id=top.count("pad_token_id", of="vocabulary entries", least=0) if pads else None,
         zero_pad_embeddings=pads,
@@ -64,9 +70,10 @@ def parse_config(document: Mapping[str, Any], where: str = "config.json") -> Con
 
 
 def _text(f: Fields, released: TextConfig) -> TextConfig:
-    f.one_of("tie_word_embeddings", False, default=False)
     layers, eps = f.count("num_hidden_layers", of="layers"), f.number("rms_norm_eps")
-    kda, kda_layers = _kda(f, layers, eps, released.kda) if released.kda else (None, ())
+    kda, kda_layers = None, ()  # type: KDAConfig | None, tuple[int, ...]
+    if released.kda and not f.is_null("linear_attn_config"):
+        kda, kda_layers = _kda(f, layers, eps, released.kda)
     mla = _mla(
         f,
         hybrid=released.kda is not None,
@@ -76,11 +83,7 @@ def _text(f: Fields, released: TextConfig) -> TextConfig:
     if released.indexer or not f.is_null("dsa_config", None):
         indexer, sparse_layers = _indexer(f.section("dsa_config"), layers, kda_layers, eps)
     moe = _moe(f, "block_sparse_moe" if released.kda else "mlp", eps)
-    moe_layers: tuple[int, ...] = ()
-    if moe:
-        first, every = f.count("first_k_dense_replace", least=0), f.count("moe_layer_freq", 1)
-        moe_layers = tuple(n for n in range(first, layers) if n % every == 0)
-        check_limit(f.where.rstrip(":. "), moe.experts * len(moe_layers), "experts in all layers")
+    moe_layers = _moe_layers(f, layers, moe) if moe else ()
     plain = f.is_null("attn_res_block_size", None)
     return TextConfig(
         vocab_size=f.count("vocab_size", of="vocabulary entries"),
@@ -100,6 +103,17 @@ def _text(f: Fields, released: TextConfig) -> TextConfig:
     )
 
 
+def _moe_layers(f: Fields, layers: int, moe: MoEConfig) -> tuple[int, ...]:
+    if f.is_null("mlp_layer_types", None):
+        first, every = f.count("first_k_dense_replace", least=0), f.count("moe_layer_freq", 1)
+        chosen = tuple(n for n in range(first, layers) if n % every == 0)
+    else:
+        kinds = f.kinds("mlp_layer_types", layers, "dense", "sparse")
+        chosen = tuple(n for n, kind in enumerate(kinds) if kind == "sparse")
+    f.limit(MOE_KEYS[moe.name][0], moe.experts * len(chosen), "experts in all layers")
+    return chosen
+
+
 def _gating(f: Fields) -> GatingConfig:
     if f.one_of("hidden_act", "silu", "situ") == "silu":
         return GatingConfig()
@@ -113,16 +127,16 @@ def _gating(f: Fields) -> GatingConfig:
 
 def _mla(f: Fields, hybrid: bool, yarn_expected: bool) -> MLAConfig:
     heads, rope_dim = f.count("num_attention_heads"), f.count("qk_rope_head_dim", least=0)
-    f.one_of("num_key_value_heads", heads, None, default=None)
-    f.one_of("attention_bias", False, default=False)
+    f.one_of("attention_bias", False, None, default=False)
     rope = None
     if not f.flag("mla_use_nope", REQUIRED if hybrid else False):
         if rope_dim % 2:
             f.refuse("qk_rope_head_dim", f"channels turn in pairs, so {rope_dim} must be even")
+        f.one_of("rope_interleave", True, default=True)
         scaled = not f.is_null("rope_scaling", REQUIRED if yarn_expected else None)
         yarn = _yarn(f.section("rope_scaling")) if scaled else None
         rope = RopeConfig(theta=f.number("rope_theta", above=1), yarn=yarn)
-    return MLAConfig(
+    c = MLAConfig(
         heads=heads,
         q_rank=None if f.is_null("q_lora_rank") else f.count("q_lora_rank"),
         kv_rank=f.count("kv_lora_rank"),
@@ -132,10 +146,17 @@ def _mla(f: Fields, hybrid: bool, yarn_expected: bool) -> MLAConfig:
         rope=rope,
         output_gate=f.flag("mla_use_output_gate", False),
     )
+    f.limit("num_attention_heads", heads * (c.nope_dim + c.rope_dim + c.v_dim))
+    return c
 
 
-def _yarn(f: Fields) -> YarnConfig:
-    f.one_of("rope_type" if "rope_type" in f.values else "type", "yarn")
+def _yarn(f: Fields) -> YarnConfig | None:
+    f.one_of("partial_rotary_factor", 1, default=1)
+    kinds = [key for key in ("type", "rope_type") if key in f.values] or ["type"]
+    if {f.one_of(key, "yarn", "default") for key in kinds} == {"default"}:
+        return None
+    f.one_of("attention_factor", None, default=None)
+    f.one_of("truncate", True, default=True)
     return YarnConfig(
         factor=f.number("factor"),
         window=f.count("original_max_position_embeddings", of="tokens"),
@@ -157,8 +178,10 @@ def _kda(
     full_rank = f.flag("use_full_rank_gate", False)
     # No tensor shows which decay is meant, so K3's kind of KDA must say: a bound, or null.
     must_say = full_rank and released.gate_lower_bound is not None
+    if must_say and "gate_lower_bound" not in f.values:
+        f.refuse("gate_lower_bound", "missing; K3 has -5, and null means the softplus decay")
     bound = None
-    if not f.is_null("gate_lower_bound", REQUIRED if must_say else None):
+    if not f.is_null("gate_lower_bound", None):
         bound = f.number("gate_lower_bound", above=-math.inf)
         if bound >= 0:
             f.refuse("gate_lower_bound", f"a bound on a log-decay is negative, not {bound}")
@@ -170,6 +193,7 @@ def _kda(
         full_rank_gate=full_rank,
         norm_eps=eps,
     )
+    f.limit("num_heads", config.heads * config.head_dim)
     return config, tuple(sorted(n - 1 for n in linear if n <= layers))
 
 
@@ -189,6 +213,7 @@ def _indexer(
         norm=f.one_of("index_k_norm_type", "layernorm", "rmsnorm"),
         norm_eps=eps,
     )
+    f.limit("index_num_heads", config.heads * config.head_dim)
     return config, sparse
 
 
@@ -196,7 +221,9 @@ def _moe(f: Fields, name: Any, eps: float) -> MoEConfig | None:
     experts, chosen, shared, groups, renormalize, scoring = MOE_KEYS[name]
     if f.is_null(experts):
         return None
-    f.one_of("topk_method", "noaux_tc", default="noaux_tc")
+    if name == "mlp":  # Kimi-Linear's and K3's code has no other method, and never reads this
+        f.one_of("topk_method", "noaux_tc", default="noaux_tc")
+    group_count = 1 if f.is_null(groups) else f.count(groups)
     latent = not f.is_null("routed_expert_hidden_size", None)
     c = MoEConfig(
         experts=f.count(experts, of="experts"),
@@ -206,8 +233,8 @@ def _moe(f: Fields, name: Any, eps: float) -> MoEConfig | None:
         scoring=f.one_of(scoring, "sigmoid", "softmax"),
         renormalize=f.flag(renormalize),
         routed_scale=f.number("routed_scaling_factor"),
-        groups=1 if f.is_null(groups) else f.count(groups),
-        top_groups=1 if f.is_null("topk_group") else f.count("topk_group"),
+        groups=group_count,
+        top_groups=f.count("topk_group") if group_count > 1 else 1,
         latent_width=f.count("routed_expert_hidden_size") if latent else None,
         latent_norm=latent and f.flag("latent_moe_use_norm", False),
         norm_eps=eps,
@@ -219,61 +246,5 @@ def _moe(f: Fields, name: Any, eps: float) -> MoEConfig | None:
         )
     if c.top_k > (eligible := c.experts // c.groups * c.top_groups):
         f.refuse(chosen, f"cannot choose {c.top_k} of {eligible} eligible experts")
+    f.limit(shared, c.shared_experts * c.expert_width)
     return c
-
-
-def _vision(f: Fields, released: VisionConfig, text_width: int) -> VisionConfig:
-    clips = released.max_frames > 1
-    prefix = "vt_" if clips else ""
-    width, heads = f.count(f"{prefix}hidden_size"), f.count(f"{prefix}num_attention_heads")
-    attention_width = width if f.is_null("qkv_hidden_size", None) else f.count("qkv_hidden_size")
-    if attention_width % (4 * heads) or width % 2:
-        f.refuse(
-            f"{prefix}num_attention_heads",
-            f"2D RoPE needs a head width that is a multiple of 4, not {attention_width} / {heads}",
-        )
-    for key, only in {
-        "merge_type": "sd2_tpool",
-        "pos_emb_type": "divided_fixed",
-        "video_attn_type": "spatial_temporal",
-        "mlp_type": "mlp2",
-        "activation_func": "gelu_pytorch_tanh",
-        "projector_hidden_act": "gelu",
-        "mm_hidden_size": width,
-        "text_hidden_size": text_width,
-    }.items():
-        f.one_of(key, only, None, default=only)
-    if len(merge := f.counts("merge_kernel_size")) != 2:
-        f.refuse("merge_kernel_size", f"expected two numbers, got {list(merge)}")
-    rms = f.one_of("norm_type", "layernorm", "rmsnorm", default="layernorm") == "rmsnorm"
-    projector = f.one_of(
-        "mm_projector_type",
-        "patchmerger",
-        "patchmergerv2",
-        default=REQUIRED if clips else "patchmerger",
-    )
-    # No tensor shows how the table is resampled, so K3's kind of tower must say.
-    resampling = REQUIRED if rms and released.norm == "rmsnorm" else "bicubic"
-    return VisionConfig(
-        width=width,
-        attention_width=attention_width,
-        heads=heads,
-        layers=f.count(f"{prefix}num_hidden_layers", of="layers"),
-        mlp_width=f.count(f"{prefix}intermediate_size"),
-        table_size=(f.count("init_pos_emb_height"), f.count("init_pos_emb_width")),
-        interpolation=f.one_of(
-            "pos_emb_interpolation_mode", "bicubic", "bilinear", default=resampling
-        ),
-        patch_size=f.count("patch_size"),
-        max_frames=f.count("init_pos_emb_time", of="layers") if clips else 1,
-        merge_size=(merge[0], merge[1]),
-        norm="rmsnorm" if rms else "layernorm",
-        norm_eps=2**-23 if rms else 1e-5,
-        patch_bias=f.flag("patch_embed_proj_bias", True),
-        attention_bias=f.flag("attn_bias", True),
-        mlp_bias=f.flag("linear_bias", True),
-        projector_name=released.projector_name,
-        projector_norm="pre" if projector == "patchmerger" else "post",
-        projector_bias=projector == "patchmerger",
-        projector_eps=f.number("projector_ln_eps", REQUIRED if clips else 1e-5),
-    )

@@ -36,13 +36,27 @@ class Fields:
         value = self.get(key, default)
         if type(value) not in (int, float) or value % 1 != 0 or value < least:
             self.refuse(key, f"expected a whole number of at least {least}, got {value!r}")
-        check_limit(f"{self.where}{key}", int(value), of)
+        self.limit(key, int(value), of)
         return int(value)
 
     def counts(self, key: str, default: Any = REQUIRED, of: str = "layers") -> tuple[int, ...]:
         if not isinstance(values := self.get(key, default), list):
             self.refuse(key, f"expected a list of whole numbers, got {values!r}")
         return tuple(Fields({key: value}, self.where).count(key, of=of) for value in values)
+
+    def pair(self, key: str) -> tuple[int, int]:
+        if len(values := self.counts(key, of="channels")) != 2:
+            self.refuse(key, f"expected two numbers, got {list(values)}")
+        return values[0], values[1]
+
+    def kinds(self, key: str, layers: int, *allowed: str) -> list[str]:
+        """One of `allowed` for each layer. Entries past the last layer are left out."""
+        if not isinstance(values := self.get(key), list) or len(values) < layers:
+            self.refuse(key, f"expected a list with an entry for each of {layers} layers")
+        return [Fields({key: v}, self.where).one_of(key, *allowed) for v in values[:layers]]
+
+    def limit(self, what: str, count: int, of: str = "channels") -> None:
+        check_limit(f"{self.where}{what}", count, of)
 
     def number(self, key: str, default: Any = REQUIRED, above: float = 0.0) -> float:
         value = self.get(key, default)

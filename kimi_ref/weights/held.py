@@ -22,27 +22,41 @@ def row_blocks(shape: Shape) -> Iterator[slice]:
     return (slice(row, min(row + step, shape[0])) for row in range(0, shape[0], step))
 
 
-def own_weight(model: Kimi, name: str) -> Tensor | None:
-    """The weight in memory, or None if it is only its source's, perhaps rounded by a cast."""
-    parameter, expert = parameter_of(name)
-    path, _, leaf = parameter.rpartition(".")
-    module, origin = model.get_submodule(path), origin_of(model)
-    held = module._parameters.get(leaf, vars(module).get(leaf))
-    if not isinstance(held, Tensor) or held.is_meta:
-        if origin is None:
+class Held:
+    """A weight that is still its source's, though a cast may have rounded it, is read there."""
+
+    def __init__(self, model: Kimi) -> None:
+        self.model, origin = model, origin_of(model)
+        self.source = origin.weights if origin else None
+        self._own: dict[str, Tensor | None] = {}
+
+    def own(self, name: str) -> Tensor | None:
+        """The weight in memory, or None if it is only the source's."""
+        if name not in self._own:
+            parameter, expert = parameter_of(name)
+            path, _, leaf = parameter.rpartition(".")
+            module, value = self.model.get_submodule(path), None
+            found = module._parameters.get(leaf, vars(module).get(leaf))
+            if isinstance(found, Tensor) and not found.is_meta:
+                value = (found if expert is None else found[expert]).detach()
+                if self.source and value.cpu().equal(self.source.read(name, value.dtype)):
+                    value = None
+            self._own[name] = value
+        return self._own[name]
+
+    def read(
+        self, name: str, dtype: torch.dtype = torch.float64, rows: slice = slice(None)
+    ) -> Tensor:
+        if (own := self.own(name)) is not None:
+            return own[rows].to("cpu", dtype, copy=True)
+        if self.source is None:
             raise InputError(f"model: holds no values for {name}")
-        return None
-    held = (held if expert is None else held[expert]).detach().cpu()
-    return None if origin and torch.equal(held, origin.weights.read(name, held.dtype)) else held
+        return self.source.read(name, dtype, rows)
 
 
 def weight_blocks(
     model: Kimi, name: str, shape: Shape, dtype: torch.dtype = torch.float64
 ) -> Iterator[Tensor]:
     """One weight, decoded, in `row_blocks`."""
-    own, origin = own_weight(model, name), origin_of(model)
-    for rows in row_blocks(shape):
-        if own is not None:
-            yield own[rows].to(dtype)
-        elif origin:
-            yield origin.weights.read(name, dtype, rows)
+    held = Held(model)
+    return (held.read(name, dtype, rows) for rows in row_blocks(shape))

@@ -4,7 +4,6 @@ import math
 import os
 from collections.abc import Iterable
 from dataclasses import dataclass
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -13,15 +12,11 @@ from torch import nn
 
 from kimi_ref.config import Config
 from kimi_ref.errors import InputError
-from kimi_ref.files import read_json
 from kimi_ref.model import Kimi
-from kimi_ref.presets import PRESETS, Preset, find_preset
+from kimi_ref.presets import Preset, find_preset
 from kimi_ref.progress import progress
 from kimi_ref.settings import apply_settings
-from kimi_ref.weights.accounting import find_problems
-from kimi_ref.weights.checkpoint import Checkpoint
-from kimi_ref.weights.config_json import parse_config, release_of
-from kimi_ref.weights.formats import parse_blocking
+from kimi_ref.weights.folder import Folder
 from kimi_ref.weights.names import expert_name, is_expert_stack, parameter_shapes, skeleton
 from kimi_ref.weights.on_demand import attach_on_demand, parameter_dtype
 from kimi_ref.weights.part import Part
@@ -31,16 +26,6 @@ from kimi_ref.weights.store import Weights
 ModelSource = str | os.PathLike[str] | Preset
 DTYPES = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
 IN_MEMORY_WEIGHTS = 2**28  # 2 GiB in float64
-
-# Fields whose absence means "off". Tensors then go unclaimed, and the error should say why.
-_SWITCHES = {
-    "_res_": "attn_res_block_size",
-    "routed_expert_norm": "latent_moe_use_norm",
-    "routed_expert_": "routed_expert_hidden_size",
-    "self_attn.g_": "mla_use_output_gate or use_full_rank_gate",
-    "indexer": "dsa_config",
-    "vision_tower": "qkv_hidden_size, norm_type, attn_bias, linear_bias or patch_embed_proj_bias",
-}
 
 
 @dataclass(frozen=True)
@@ -57,22 +42,15 @@ def origin_of(model: nn.Module) -> Origin | None:
     return model.__dict__.get("origin")
 
 
-def _refuse_problems(weights: Weights, part: Part) -> None:
-    problems = list(find_problems(weights.config, weights.source.headers, weights.blocking, part))
-    if not problems:
-        return
-    lines = [
-        f"{'unknown' if kind == 'extra' else kind} tensor {name} {detail}".rstrip()
-        for shown in ("missing", "misshapen", "extra")
-        for kind, name, detail in islice((p for p in problems if p.kind == shown), 3)
-    ]
-    if len(problems) > len(lines):
-        fields = [
-            field for mark, field in _SWITCHES.items() if any(mark in p.name for p in problems)
-        ]
-        hint = f" Does config.json lack {', or '.join(fields)}?" if fields else ""
-        lines.append(f"{len(problems)} problems in all, which `kimi-ref inspect` lists.{hint}")
-    raise InputError(f"{weights.where}: " + "\n  ".join(lines))
+def _preset(source: ModelSource) -> Preset | None:
+    """A preset's name wins over a folder's."""
+    preset = find_preset(source) if isinstance(source, str) else source
+    return preset if isinstance(preset, Preset) else None
+
+
+def read_config(source: ModelSource) -> Config:
+    """A source's config, without looking at its weights or fetching them."""
+    return (_preset(source) or Folder.find(source)).config
 
 
 def open_source(
@@ -81,25 +59,14 @@ def open_source(
     layers: str | Iterable[int] | None = None,
     only: str | None = None,
 ) -> Origin:
-    """Find and check a source's weights without reading them. A preset's name wins over a folder's."""
-    preset = find_preset(source) if isinstance(source, str) else source
-    if isinstance(preset, Preset):
-        seeded = Seeded(preset.config, preset.storage, seed)
-        weights = Weights(
-            source if isinstance(source, str) else preset.release, preset.config, seeded
-        )
+    """Find and check a source's weights without reading them."""
+    if preset := _preset(source):
+        where = source if isinstance(source, str) else preset.release
+        weights = Weights(where, preset.config, Seeded(preset.config, preset.storage, seed))
         return Origin(preset.release, weights, Part.of(preset.config, layers, only))
-    assert not isinstance(source, Preset)
-    folder = Path(source)
-    if not folder.is_dir():
-        raise InputError(f"{folder}: neither a checkpoint folder nor one of {', '.join(PRESETS)}")
-    where = str(folder / "config.json")
-    document = read_json(folder / "config.json")
-    config, blocking = parse_config(document, where), parse_blocking(document, where)
-    part = Part.of(config, layers, only)
-    weights = Weights(str(folder), config, Checkpoint(folder, part), blocking)
-    _refuse_problems(weights, part)
-    return Origin(release_of(document).release, weights, part, folder)
+    folder = Folder.find(source)
+    part = Part.of(folder.config, layers, only)
+    return Origin(folder.release, folder.checked_weights(part), part, folder.path)
 
 
 def _read_all(model: Kimi, weights: Weights) -> None:

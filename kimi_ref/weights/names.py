@@ -1,7 +1,7 @@
 """The name tables: which tensors a config calls for, and how a release stores them."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import lru_cache
 
 import torch
@@ -51,6 +51,12 @@ def parameter_of(name: str) -> tuple[str, int | None]:
     return f"{match[1]}.{matrix}", int(match[2])
 
 
+def weight_of(stored: str) -> str:
+    """The weight that a tensor such as `w1.weight_scale` helps to store."""
+    stem, found, _ = stored.rpartition(".weight_")
+    return f"{stem}.weight" if found else stored
+
+
 @lru_cache(maxsize=16)
 def parameter_shapes(config: Config) -> dict[str, Shape]:
     return {name: tuple(p.shape) for name, p in skeleton(config).named_parameters()}
@@ -74,7 +80,8 @@ def quantisation_of(name: str, shape: Shape, storage: Storage) -> str | None:
     if storage.quantisation == "fp8":
         in_layer = ".layers." in name and len(shape) == 2 and not name.endswith(".gate.weight")
         return "fp8" if in_layer else None
-    return storage.quantisation if ".experts." in name and shape[1] % 32 == 0 else None
+    packable = ".experts." in name and shape[1] % Blocking.group == 0
+    return storage.quantisation if packable else None
 
 
 def stored_as(name: str, shape: Shape, config: Config, storage: Storage) -> dict[str, Header]:
@@ -87,10 +94,12 @@ def stored_as(name: str, shape: Shape, config: Config, storage: Storage) -> dict
     return {"": Header(shape, "F32" if name.endswith(storage.float32) else "BF16")}
 
 
-def stored_tensors(config: Config, storage: Storage) -> dict[str, Header]:
-    """The whole tensor table of a checkpoint in a release's format."""
+def stored_tensors(
+    config: Config, storage: Storage, weights: Iterable[tuple[str, Shape]] | None = None
+) -> dict[str, Header]:
+    """The tensor table of a checkpoint in a release's format: whole, or for these weights."""
     table = {}
-    for name, shape in weight_shapes(config):
+    for name, shape in weight_shapes(config) if weights is None else weights:
         for suffix, header in stored_as(name, shape, config, storage).items():
             table[name + suffix] = header
         if storage.stale_inv_freq and name.endswith("kv_b_proj.weight"):

@@ -17,17 +17,18 @@ from kimi_ref.files import staged
 from kimi_ref.model import Kimi
 from kimi_ref.presets import Storage
 from kimi_ref.progress import progress
-from kimi_ref.weights.checkpoint import INDEX, STORED_DTYPES, stored_bytes
+from kimi_ref.weights.checkpoint import INDEX, SINGLE, STORED_DTYPES, readable_size, stored_bytes
 from kimi_ref.weights.config_document import config_document, release_like
 from kimi_ref.weights.encoders import encode
 from kimi_ref.weights.formats import Blocking, Header
-from kimi_ref.weights.held import own_weight, row_blocks, weight_blocks
+from kimi_ref.weights.held import Held, row_blocks, weight_blocks
 from kimi_ref.weights.loader import origin_of
 from kimi_ref.weights.names import (
     UNUSED,
     quantisation_of,
     stored_as,
     stored_tensors,
+    weight_of,
     weight_shape,
 )
 from kimi_ref.weights.part import is_vision, layer_of
@@ -60,14 +61,12 @@ def write_checkpoint(
         "float32" if decoded else "bfloat16",
     )
     total = sum(map(stored_bytes, table.values()))
-    shards = (
-        _plan_shards(table, shard_bytes) if total > shard_bytes else {"model.safetensors": table}
-    )
+    shards = _plan_shards(table, shard_bytes) if total > shard_bytes else {SINGLE: table}
     with staged(folder) as scratch:
         scratch.mkdir()
         if total > (free := shutil.disk_usage(scratch).free):
             raise InputError(
-                f"{folder}: needs {total / 1e9:,.1f} GB, but {free / 1e9:,.1f} GB are free; "
+                f"{folder}: needs {readable_size(total)}, but {readable_size(free)} are free; "
                 "write fewer layers or experts"
             )
         (scratch / "config.json").write_text(json.dumps(document, indent=2) + "\n")
@@ -87,8 +86,7 @@ def write_checkpoint(
 def _by_weight(table: Table) -> dict[str, dict[str, Header]]:
     weights: dict[str, dict[str, Header]] = {}
     for name, header in table.items():
-        stem, found, _ = name.rpartition(".weight_")
-        weights.setdefault(f"{stem}.weight" if found else name, {})[name] = header
+        weights.setdefault(weight_of(name), {})[name] = header
     return weights
 
 
@@ -119,7 +117,7 @@ def _stored_blocks(
         origin
         and origin.weights.blocking == Blocking()
         and all(origin.weights.source.headers.get(part) == header for part, header in parts.items())
-        and own_weight(model, name) is None
+        and Held(model).own(name) is None
     ):
         for part, header in parts.items():
             for rows in row_blocks(header.shape):
