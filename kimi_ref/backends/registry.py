@@ -68,7 +68,7 @@ def missing_packages(backend: type[Backend]) -> str | None:
 
 def backends_for(path: Path) -> list[str]:
     """The backends that run this file, or files in this folder. Built-in ones have first claim."""
-    suffixes = {file.suffix for file in (path.iterdir() if path.is_dir() else [path])}
+    suffixes = {file.suffix for file in (path.glob("[!.]*") if path.is_dir() else [path])}
 
     def claims(name: str) -> bool:
         try:

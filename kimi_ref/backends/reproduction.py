@@ -23,6 +23,8 @@ from kimi_ref.settings import SETTINGS
 from kimi_ref.weights.loader import origin_of
 from kimi_ref.weights.seeded import Seeded
 
+FAILURES = "kimi-ref-failures"  # the folder, unless the user names one
+
 
 def _field(owner: Any, path: str) -> Any:
     return reduce(lambda value, name: getattr(value, name, None), path.split("."), owner)

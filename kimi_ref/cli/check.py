@@ -46,6 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from kimi_ref.backends import check
+    from kimi_ref.backends.reproduction import FAILURES
 
     model = load_model(args)
     result = check(
@@ -53,14 +54,14 @@ def run(args: argparse.Namespace) -> int:
         args.artifact,
         backend=args.backend,
         precision=args.precision,
-        declare=args.declare,
+        declare=[name for names in args.declare for name in names.split(",")],
         correct=args.correct,
         names=args.names,
         examples=args.examples,
         seed=args.input_seed,
         inputs=args.inputs,
         shrink=not args.no_shrink,
-        out=args.out or (None if args.inputs else "kimi-ref-failures"),
+        out=args.out or (None if args.inputs else FAILURES),
     )
     emit(args, result, result.to_dict())
     return EXIT_STATUS[result.verdict]

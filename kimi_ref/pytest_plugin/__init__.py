@@ -1,0 +1,31 @@
+"""`pytest -m parity --kimi-artifacts=DIR`: each dump and artifact in DIR becomes a test.
+
+Every pytest run on the machine loads this module, so it imports the rest only when asked to.
+"""
+
+import pytest
+
+__all__: list[str] = []
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    group = parser.getgroup("kimi-ref", "parity with the Kimi golden model")
+    group.addoption(
+        "--kimi-artifacts",
+        action="append",
+        metavar="DIR",
+        help="judge the dumps and artifacts in DIR against DIR/checkpoint",
+    )
+    group.addoption(
+        "--kimi-failures",
+        metavar="DIR",
+        help="where an artifact's failing inputs are saved (default: a temporary folder)",
+    )
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line("markers", "parity: judges a real backend, an artifact or a dump")
+    if config.getoption("kimi_artifacts"):
+        from kimi_ref.pytest_plugin.items import ParityRun
+
+        config.pluginmanager.register(ParityRun(config))
