@@ -6,18 +6,18 @@ other order of arithmetic may cost: a row in which large terms cancel gets room 
 do not.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+from torch.utils._pytree import tree_leaves
 
 from kimi_ref.common.precision import wide
 from kimi_ref.errors import InputError
-from kimi_ref.testing.calls import GRADIENT, Call, is_real
+from kimi_ref.testing.calls import GRADIENT, Call, is_real, widen
 from kimi_ref.testing.mechanisms.base import Mechanism
 
 MULTIPLE = 2.0  # of the largest honest error
@@ -32,10 +32,9 @@ def rounding(dtype: torch.dtype, tf32: bool = False) -> float:
     return torch.finfo(dtype).eps * (1 if dtype.itemsize < 4 else 8)
 
 
-def _widen(leaf: Any) -> Any:
-    if isinstance(leaf, torch.dtype) and leaf.is_floating_point:
-        return torch.float64
-    return leaf.double() if is_real(leaf) else leaf
+def _underflow(dtype: torch.dtype) -> float:
+    """Hardware may flush subnormals to zero. Those of float16 are kept, but are coarse."""
+    return torch.finfo(dtype).tiny / (64 if dtype == torch.float16 else 1)
 
 
 @dataclass
@@ -58,7 +57,9 @@ class Budget:
                 if is_real(x)
             }
             self.honest = self.call.run(self.mechanism.golden, self.mechanism, self.cotangents)
-        self.expected = self._in_float64(self.mechanism.golden, _widen)
+        self.expected = self.call.run_in_float64(
+            self.mechanism.golden, self.mechanism, self.cotangents
+        )
         for name, x in self.expected.items():
             if is_real(x) and not x.isfinite().all():
                 raise InputError(f"{name}: the golden function is not finite on these inputs")
@@ -79,32 +80,40 @@ class Budget:
         error = self.rows(x.double() - self.expected[name]).norm(dim=-1)
         return error.nan_to_num(torch.inf, torch.inf)
 
-    def growing(self) -> Iterator[dict[str, Tensor]]:
+    def growing(self, results: dict[str, Tensor]) -> Iterator[dict[str, Tensor]]:
         """Each row's allowed L2 error, after ever more honest runs. It never falls, so a result
-        that fits one of these fits the last."""
+        that fits one of these fits the last. Of the kernel's `results`, only the dtypes count."""
         norms = {n: self.rows(x).norm(dim=-1) for n, x in self.expected.items() if is_real(x)}
         norms = {name: norm for name, norm in norms.items() if norm.numel()}
         floors = {name: self._floor(name, norms) for name in norms}
+        for name in norms.keys() & results.keys():
+            # What the golden function leaves in float32, a kernel may round to its own precision.
+            if self.honest[name].dtype != results[name].dtype == self.precision:
+                floors[name] += torch.finfo(self.precision).eps / 2 * norms[name]
+                floors[name] += _underflow(self.precision) * self._root_width(name)
         worst = {name: torch.zeros_like(norm) for name, norm in norms.items()}
-        for results, pooled in self._honest_runs():
+        for run, pooled in self._honest_runs():
             for name, norm in norms.items():
-                error = self.distance(name, results[name]).nan_to_num(posinf=0)
+                error = self.distance(name, run[name]).nan_to_num(posinf=0)
                 if pooled:  # the worst row speaks for all, unless it is small through cancellation
                     share = (error / norm.clamp(min=norm.mean())).nan_to_num(0, 0).max()
                     error = error.maximum(share * norm)
                 worst[name] = worst[name].maximum(error)
             yield {name: MULTIPLE * worst[name] + floors[name] for name in norms}
 
+    def _root_width(self, name: str) -> float:
+        return self.rows(self.expected[name]).shape[-1] ** 0.5
+
     def _floor(self, name: str, norms: dict[str, Tensor]) -> Tensor:
         dtype, size = self.honest[name].dtype, norms[name]
-        root_width = self.rows(self.expected[name]).shape[-1] ** 0.5
+        root_width = self._root_width(name)
         if name.startswith(GRADIENT):
             # Where a gradient cancels to zero, kernels leave round-off of the others' size.
             largest = max(float(x.max()) for n, x in norms.items() if n.startswith(GRADIENT))
             dtype, size = self.precision, torch.full_like(size, largest)
         if self.mechanism.logarithmic:
             size = size + root_width
-        return rounding(dtype, self.tf32) * size + torch.finfo(dtype).tiny * root_width
+        return rounding(dtype, self.tf32) * size + _underflow(dtype) * root_width
 
     def _honest_runs(self) -> Iterator[tuple[dict[str, Tensor], bool]]:
         yield self.honest, True
@@ -112,14 +121,12 @@ class Budget:
         if self.mechanism.rounded:
             moved = partial(self.mechanism.rounded, self._round_off)
         for probe in range(PROBES):
-            yield self._in_float64(moved, self._move), False
+            yield (
+                self.call.run_in_float64(moved, self.mechanism, self.cotangents, self._move),
+                False,
+            )
             for form in () if probe else self.mechanism.other_forms:
                 yield self.call.run(form, self.mechanism, self.cotangents), True
-
-    def _in_float64(self, fn: Callable[..., Any], cast: Callable[[Any], Any]) -> dict[str, Tensor]:
-        cotangents = tree_map_only(Tensor, cast, self.cotangents)
-        args, kwargs = tree_map(cast, (self.call.args, self.call.kwargs))
-        return Call(args, kwargs, self.call.names).run(fn, self.mechanism, cotangents)
 
     def _round_off(self, x: Tensor, upcast: bool = False) -> Tensor:
         eps = torch.finfo(wide(self.precision)).eps
@@ -130,7 +137,7 @@ class Budget:
 
     def _move(self, leaf: Any) -> Any:
         if not is_real(leaf):
-            return _widen(leaf)
+            return widen(leaf)
         eps = min(rounding(leaf.dtype, self.tf32), rounding(self.precision, self.tf32))
         x = leaf.double()
         return x + self._noise(x, eps).nan_to_num(0, 0, 0)

@@ -31,7 +31,13 @@ def is_real(leaf: Any) -> bool:
     return isinstance(leaf, Tensor) and leaf.is_floating_point()
 
 
-def named_outputs(result: Any, mechanism: Mechanism) -> dict[str, Tensor]:
+def widen(leaf: Any) -> Any:
+    if isinstance(leaf, torch.dtype) and leaf.is_floating_point:
+        return torch.float64
+    return leaf.double() if is_real(leaf) else leaf
+
+
+def _named_outputs(result: Any, mechanism: Mechanism) -> dict[str, Tensor]:
     leaves, names = [x for x in tree_leaves(result) if x is not None], mechanism.outputs
     if not all(isinstance(x, Tensor) for x in leaves):
         raise KernelMismatch(f"expected tensors, got {', '.join(type(x).__name__ for x in leaves)}")
@@ -43,11 +49,13 @@ class Call(NamedTuple):
     kwargs: dict[str, Any]
     names: tuple[str, ...]  # of the positional arguments
 
+    def arguments(self) -> dict[str, Any]:
+        return dict(zip(self.names, self.args, strict=True)) | self.kwargs
+
     def tensors(self) -> dict[str, Tensor]:
-        arguments = {**dict(zip(self.names, self.args, strict=True)), **self.kwargs}
         return {
             name + keystr(path): leaf
-            for name, value in arguments.items()
+            for name, value in self.arguments().items()
             for path, leaf in tree_flatten_with_path(value)[0]
             if isinstance(leaf, Tensor)
         }
@@ -69,7 +77,7 @@ class Call(NamedTuple):
         if cotangents:
             call = self.map(lambda x: x.detach().requires_grad_(is_real(x) and x.itemsize > 1))
         with torch.set_grad_enabled(bool(cotangents)):
-            results = named_outputs(fn(*call.args, **call.kwargs), mechanism)
+            results = _named_outputs(fn(*call.args, **call.kwargs), mechanism)
             rows = mechanism.judged_rows and mechanism.judged_rows(*call.args, **call.kwargs)
             first = mechanism.outputs[0]
             if rows is not None and first in results and results[first].shape[:-1] == rows.shape:
@@ -78,7 +86,17 @@ class Call(NamedTuple):
                 )
             if cotangents:
                 results |= call._gradients(results, cotangents)
-        return {name: x.detach().cpu() for name, x in results.items()}
+        return {n: x.detach().cpu() for n, x in results.items() if n not in mechanism.ignored}
+
+    def run_in_float64(
+        self,
+        fn: Callable[..., Any],
+        mechanism: Mechanism,
+        cotangents: Mapping[str, Tensor] | None = None,
+        cast: Callable[[Any], Any] = widen,
+    ) -> dict[str, Tensor]:
+        args, kwargs = tree_map(cast, (self.args, self.kwargs))
+        return Call(args, kwargs, self.names).run(fn, mechanism, tree_map(cast, cotangents))
 
     def _gradients(
         self, outputs: dict[str, Tensor], cotangents: Mapping[str, Tensor]

@@ -1,7 +1,7 @@
 """`assert_close`: one call of a kernel against the golden function, within a derived budget."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -11,10 +11,9 @@ from torch import Tensor
 from kimi_ref.errors import InputError
 from kimi_ref.testing.budget import Budget
 from kimi_ref.testing.calls import GRADIENT, Call, KernelMismatch, is_real
+from kimi_ref.testing.margins import given_choice
 from kimi_ref.testing.mechanisms import as_mechanism
 from kimi_ref.testing.mechanisms.base import Mechanism
-from kimi_ref.testing.routing import given_choice
-from kimi_ref.text.moe import route
 
 
 def assert_close(
@@ -24,6 +23,7 @@ def assert_close(
     *args: Any,
     backward: bool = False,
     tf32: bool = False,
+    ignore: str | Iterable[str] = (),
     **kwargs: Any,
 ) -> None:
     """Raise `KernelMismatch` unless `actual` is `golden(*args, **kwargs)` up to round-off.
@@ -35,12 +35,13 @@ def assert_close(
         args, kwargs: in the kernel's precision and on its device.
         backward: also judge the gradient of every float input.
         tf32: the kernel multiplies float32 in TF32 on purpose.
+        ignore: results that the kernel does not give, such as "state" or "gradient of state".
     """
     __tracebackhide__ = True
     if backward and not callable(actual):
         raise InputError("backward: needs the kernel itself, not its results")
     kernel = actual if callable(actual) else lambda *_, **__: actual
-    if blind := judge(kernel, as_mechanism(golden), args, kwargs, backward, tf32):
+    if blind := judge(kernel, as_mechanism(golden, ignore), args, kwargs, backward, tf32):
         raise KernelMismatch(
             f"inconclusive: on these inputs round-off could hide all of {blind[0]}, so zeros "
             "would pass too. Use inputs of an ordinary size, or a wider dtype.",
@@ -58,6 +59,8 @@ def judge(
 ) -> list[str]:
     """Raises on a mismatch. Returns the outputs about which these inputs say nothing."""
     __tracebackhide__ = True
+    if mechanism.outputs[0] in mechanism.ignored:
+        raise InputError(f"ignore: {mechanism.outputs[0]} is the result that must be judged")
     call = Call(args, kwargs, _argument_names(mechanism.golden, len(args)))
     pristine = call.map(lambda x: x.detach().cpu().clone(memory_format=torch.contiguous_format))
     with torch.device("cpu"):
@@ -65,7 +68,7 @@ def judge(
     results = _run_kernel(kernel, mechanism, call, budget.cotangents)
     _check_shapes(results, budget.expected)
     with torch.device("cpu"):
-        if mechanism.golden is route:
+        if "chosen" in mechanism.outputs:
             mechanism = given_choice(mechanism, pristine, results["chosen"].long(), tf32)
             budget = Budget(mechanism, pristine, backward, tf32)
         return _check_values(results, budget)
@@ -132,7 +135,7 @@ def _check_values(results: dict[str, Tensor], budget: Budget) -> list[str]:
             message = f"{name}{list(at)} is {results[name][at].item()}, not {x[at].item()}"
             raise KernelMismatch(message, name, at)
     errors = {name: budget.distance(name, x) for name, x in results.items() if is_real(x)}
-    for runs, allowed in enumerate(budget.growing()):
+    for runs, allowed in enumerate(budget.growing(results)):
         shares = {name: errors[name] / limit for name, limit in allowed.items()}
         wrong = [name for name, share in shares.items() if not (share <= 1).all()]
         if not wrong:

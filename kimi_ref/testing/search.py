@@ -1,6 +1,6 @@
 """`check_kernel`: search a mechanism's inputs for the smallest case that a kernel gets wrong."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from random import Random
 from typing import Any
 
@@ -12,7 +12,7 @@ from kimi_ref.errors import InputError
 from kimi_ref.testing.calls import KernelMismatch
 from kimi_ref.testing.compare import judge
 from kimi_ref.testing.kernel_cases import KernelCase, cases
-from kimi_ref.testing.mechanisms import get_mechanism
+from kimi_ref.testing.mechanisms import as_mechanism
 
 
 def check_kernel(
@@ -23,6 +23,7 @@ def check_kernel(
     device: str | torch.device = "cpu",
     backward: bool = False,
     tf32: bool = False,
+    ignore: str | Iterable[str] = (),
     examples: int = 100,
     seed: int = 0,
     **pins: Any,
@@ -33,6 +34,7 @@ def check_kernel(
         kernel: takes the positional arguments of `golden(mechanism)` and returns what it does.
         backward: also judge the gradient of every float input.
         tf32: the kernel multiplies float32 in TF32 on purpose.
+        ignore: results that the kernel does not give, such as "state" or "gradient of state".
         pins: a value, list, range or strategy for any of `choices(mechanism)`, such as
             `key_dim=128, tokens=[64, 128], packed=False`.
     """
@@ -41,10 +43,8 @@ def check_kernel(
         raise InputError(f"kernel: expected a function, got {kernel!r}")
     if examples < 1:
         raise InputError(f"examples: expected at least 1, got {examples}")
-    strategy, golden = (
-        cases(mechanism, dtype=dtype, device=device, **pins),
-        get_mechanism(mechanism),
-    )
+    strategy = cases(mechanism, dtype=dtype, device=device, **pins)
+    golden = as_mechanism(mechanism, ignore)
     passed: dict[str, KernelCase] = {}
     failed: dict[str, KernelMismatch] = {}
     telling: set[str] = set()
@@ -58,6 +58,9 @@ def check_kernel(
                 passed[key] = case
             except KernelMismatch as mismatch:
                 failed[key] = mismatch
+            except torch.AcceleratorError:  # after an illegal access, a GPU refuses all work
+                if not failed:
+                    raise
         return key in failed
 
     search = settings(
@@ -78,7 +81,8 @@ def check_kernel(
             f"inconclusive: with these pins, round-off in {dtype} could hide a whole result."
         ) from None
     found = failed[str(case)]
-    flags = "".join(f", {name}=True" for name, on in [("backward", backward), ("tf32", tf32)] if on)
+    options = {"backward": backward, "tf32": tf32, "ignore": sorted(golden.ignored)}
+    flags = "".join(f", {name}={value}" for name, value in options.items() if value)
     error = KernelMismatch(
         f"{mechanism}: {found}\nThe smallest failing case, whose tensors are in this error's "
         f"`case.args`:\n  check_kernel(kernel, {case}{flags})",

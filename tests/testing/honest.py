@@ -101,6 +101,58 @@ def short_conv(x, weight, history, real, cu_seqlens):
     return out, torch.stack(windows)
 
 
+def short_conv_silu(x, weight, history, real, cu_seqlens):
+    """Rounds only after the activation."""
+    past = None if history is None else wide(history)
+    out, past = short_conv(wide(x), weight, past, real, cu_seqlens)
+    defined = out.nan_to_num(0)
+    return (defined / (1 + (-defined).exp())).to(x.dtype), past.to(x.dtype)
+
+
+def kda_fused(q, k, v, f, beta, a_log, dt_bias, bound, state, cu_seqlens, norm=l2_norm):
+    """Leaves the normalised q and k unrounded."""
+    q, k, g = norm(wide(q), 1e-6), norm(wide(k), 1e-6), kda_decay(f, a_log, dt_bias, bound)
+    return varlen(partial(kda_by_chunks, size=32))(q, k, v, g, beta, state, cu_seqlens)
+
+
+def gated_norm(x, gate, weight, eps):
+    return rms_norm(x, weight, eps) * gate.sigmoid()
+
+
+def situ(gate, up, gate_cap, up_cap):
+    """Rounds each of the two factors."""
+    capped = up if up_cap is None else up_cap * (wide(up) / up_cap).tanh()
+    opened = gate_cap * (wide(gate) / gate_cap).tanh() * F.logsigmoid(wide(gate)).exp()
+    return capped.to(up.dtype) * opened.to(up.dtype)
+
+
+def attn_res(blocks, running, norm_weight, query, eps):
+    """An online softmax, with the norm's weight and the query folded into one vector."""
+    folded, out, total = wide(norm_weight * query[0]), 0, None
+    for entry in map(wide, [running, *blocks]):
+        score = (entry @ folded / (entry.square().mean(-1) + eps).sqrt())[..., None]
+        total = score if total is None else torch.logaddexp(total, score)
+        out = out + (score - total).exp() * (entry - out)
+    return out.to(running.dtype)
+
+
+def vision_attention(q, k, v, cu_seqlens, scale):
+    items = zip(
+        *(x.transpose(0, 1)[None].split(cu_seqlens.diff().tolist(), 2) for x in (q, k, v)),
+        strict=True,
+    )
+    outs = [F.scaled_dot_product_attention(*item, scale=scale) for item in items]
+    return torch.cat(outs, 2)[0].transpose(0, 1)
+
+
+def indexer(q, keys, head_weights, mask, top_k, hidden=-torch.inf):
+    """Rounds each head's match, and gives a tie to the later key."""
+    matches = wide(q.transpose(1, 2) @ keys[:, None].mT).clamp(min=0)
+    scores = (matches * head_weights.mT[..., None]).sum(1).masked_fill(~mask, hidden)
+    chosen = scores.argsort(stable=True)[..., -top_k:]
+    return chosen.where(mask.gather(-1, chosen), -1).int()
+
+
 def expand(q, latent, shared_key, kv_b, mask):
     """q, k, v as [B, H, T, width], and the mask."""
     (_, length, heads, width), keys = q.shape, latent.shape[1]
@@ -247,9 +299,16 @@ KERNELS = {
     "kda-tokens": varlen(kda_by_tokens),
     "kda-chunks16": varlen(kda_by_chunks),
     "kda-chunks64": varlen(partial(kda_by_chunks, size=64)),
+    "kda_fused": kda_fused,
     "kda_decay": kda_decay,
     "l2_norm": l2_norm,
     "short_conv": short_conv,
+    "short_conv_silu": short_conv_silu,
+    "gated_norm": gated_norm,
+    "situ": situ,
+    "attn_res": attn_res,
+    "vision_attention": vision_attention,
+    "indexer": indexer,
     "mla-sdpa": mla_sdpa,
     "mla-split": mla_split,
     "rope": rope,

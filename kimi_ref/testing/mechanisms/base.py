@@ -11,15 +11,23 @@ import torch
 from torch import Tensor
 
 from kimi_ref.common.precision import wide
+from kimi_ref.errors import InputError
 
 # Choices are listed simplest first, which is the way a failure shrinks. Repeats add weight.
 FLAG = (False, True)
 COUNTS = (1, 2, 3)
-WIDTHS = (2, 3, 4, 5, 8, 12, 16, 24, 33, 64)
+WIDTHS = (2, 3, 4, 5, 8, 12, 16, 24, 33, 64, 128)
 AMPLITUDES = (1.0, 1.0, 1e-3, 4.0)
 _CHUNK_EDGES = [edge + step for edge in (16, 32, 64, 128) for step in (-1, 0, 1)]
 TOKENS = tuple(sorted([*range(1, 131), *[1] * 50, *[2, 3, 4] * 12, *_CHUNK_EDGES * 10]))
 FEW_TOKENS = (1, 1, 2, 3, 7, 16, 17, 33, 65)
+GRIDS = {
+    "items": COUNTS,
+    "frames": (1, 1, 2, 3, 4),
+    "rows": (2, 4, 6, 10),
+    "columns": (2, 4, 6, 14),
+    "amplitude": AMPLITUDES,
+}
 
 
 class Draw(SimpleNamespace):
@@ -48,6 +56,17 @@ class Draw(SimpleNamespace):
 
     def norm_weight(self, width: int) -> Tensor:
         return self.uniform(width, low=0.5, high=1.5).to(self.dtype)
+
+    def grids(self) -> tuple[Tensor, int]:
+        """grid_thws and the patch count. The first item has the chosen sizes; none is larger."""
+        if self.rows % 2 or self.columns % 2:
+            raise InputError(f"rows, columns: must be even, got {self.rows} and {self.columns}")
+        pick = self.random.randint
+        grids = [[self.frames, self.rows, self.columns]] + [
+            [pick(1, self.frames), 2 * pick(1, self.rows // 2), 2 * pick(1, self.columns // 2)]
+            for _ in range(self.items - 1)
+        ]
+        return torch.tensor(grids), sum(t * h * w for t, h, w in grids)
 
     def sequences(self) -> tuple[Tensor, Tensor | None]:
         """real [B, T] and cu_seqlens for `batch` sequences, the longest of `tokens` tokens."""
@@ -88,3 +107,4 @@ class Mechanism:
     judged_rows: Callable[..., Tensor | None] | None = None  # of the first output
     each_element: bool = False  # is a row of its own
     logarithmic: bool = False  # so that round-off near zero is absolute
+    ignored: frozenset[str] = frozenset()  # results that the user's kernel does not give

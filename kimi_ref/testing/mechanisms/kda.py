@@ -1,9 +1,12 @@
 """Inputs for KDA's core and for the steps around it."""
 
+from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from kimi_ref.testing.mechanisms.base import (
@@ -20,7 +23,49 @@ from kimi_ref.testing.mechanisms.base import (
 from kimi_ref.text.kda import chunked_kda, kda_log_decay, l2_norm, recurrent_kda, short_conv
 from kimi_ref.text.layout import each_sequence
 
-_SEQUENCES = {"tokens": TOKENS, "batch": COUNTS, "packed": FLAG, "padded": (False, *FLAG)}
+_SEQUENCES = {"tokens": TOKENS, "batch": COUNTS, "packed": FLAG}
+_PADDED = {"padded": (False, *FLAG)}
+_BOUNDS = {"lower_bound": (None, -5.0)}
+_CORE = {
+    **_SEQUENCES,
+    "heads": COUNTS,
+    "key_dim": WIDTHS,
+    "value_dim": WIDTHS,
+    "state": FLAG,
+    "repeated_key": (False, *FLAG),
+    "amplitude": AMPLITUDES,
+}
+
+
+def kda_fused(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    f: Tensor,
+    beta: Tensor,
+    a_log: Tensor,
+    dt_bias: Tensor,
+    lower_bound: float | None = None,
+    state: Tensor | None = None,
+    cu_seqlens: Tensor | None = None,
+    *,
+    core: Callable[..., tuple[Tensor, Tensor]] = chunked_kda,
+) -> tuple[Tensor, Tensor]:
+    """The core together with the L2 norm of q and k, and the decay from its projection `f`."""
+    log_decay = kda_log_decay(f, a_log, dt_bias, lower_bound)
+    return core(l2_norm(q), l2_norm(k), v, log_decay, beta, state, cu_seqlens)
+
+
+def short_conv_silu(
+    x: Tensor,
+    weight: Tensor,
+    history: Tensor | None = None,
+    real: Tensor | None = None,
+    cu_seqlens: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """`short_conv` together with its SiLU."""
+    out, history = short_conv(x, weight, history, real, cu_seqlens)
+    return F.silu(out), history
 
 
 def _kda(d: Draw) -> tuple[Any, ...]:
@@ -77,15 +122,25 @@ def _rounded_in_chunks(
     return torch.cat(outs, dim=1), state
 
 
-def _decay(d: Draw) -> tuple[Any, ...]:
-    f = d.normal(d.batch, d.tokens, d.heads, d.key_dim, times=d.amplitude)
+def _decay_weights(d: Draw) -> tuple[Any, ...]:
     a_log = d.uniform(d.heads, low=0.3, high=16).log()
     dt_bias = d.uniform(d.heads * d.key_dim, low=-7, high=2)
-    return f, a_log.to(d.wide), dt_bias.to(d.wide), d.lower_bound
+    return a_log.to(d.wide), dt_bias.to(d.wide), d.lower_bound
 
 
-def _l2_norm(d: Draw) -> tuple[Any, ...]:
-    return d.normal(d.batch, d.tokens, d.heads, d.key_dim, times=d.amplitude), d.eps
+def _decay(d: Draw) -> tuple[Any, ...]:
+    return d.normal(d.batch, d.tokens, d.heads, d.key_dim, times=d.amplitude), *_decay_weights(d)
+
+
+def _kda_fused(d: Draw) -> tuple[Any, ...]:
+    d.padded, d.max_decay = False, 0.0
+    q, k, v, _, beta, state, cu_seqlens = _kda(d)
+    q, k = (x * d.amplitude * d.key_dim**0.5 for x in (q, k))
+    return q, k, v, d.normal(*q.shape), beta, *_decay_weights(d), state, cu_seqlens
+
+
+def _fused_in_chunks(round_off: RoundOff, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+    return kda_fused(*args, **kwargs, core=partial(_rounded_in_chunks, round_off))
 
 
 def _short_conv(d: Draw) -> tuple[Any, ...]:
@@ -96,7 +151,20 @@ def _short_conv(d: Draw) -> tuple[Any, ...]:
     return x, weight, history, real if d.padded else None, cu_seqlens
 
 
-_PER_HEAD = {"tokens": FEW_TOKENS, "batch": COUNTS, "heads": COUNTS, "key_dim": (*WIDTHS, 128)}
+_CONVOLUTION = Mechanism(
+    golden=short_conv,
+    outputs=("out", "history"),
+    judged_rows=lambda x, weight, history=None, real=None, cu_seqlens=None: real,
+    build=_short_conv,
+    choices={
+        **_SEQUENCES,
+        **_PADDED,
+        "channels": WIDTHS,
+        "conv_width": (4, 4, 2, 3),
+        "state": FLAG,
+        "amplitude": AMPLITUDES,
+    },
+)
 
 MECHANISMS = {
     "kda": Mechanism(
@@ -105,39 +173,29 @@ MECHANISMS = {
         other_forms=(recurrent_kda,),
         rounded=_rounded_in_chunks,
         build=_kda,
-        choices={
-            **_SEQUENCES,
-            "heads": COUNTS,
-            "key_dim": WIDTHS,
-            "value_dim": WIDTHS,
-            "state": FLAG,
-            "repeated_key": (False, *FLAG),
-            "max_decay": (0.0, 0.05, 1.0, 5.0, 80.0),
-            "amplitude": AMPLITUDES,
-        },
+        choices={**_CORE, **_PADDED, "max_decay": (0.0, 0.05, 1.0, 5.0, 80.0)},
+    ),
+    "kda_fused": Mechanism(
+        golden=kda_fused,
+        outputs=("out", "state"),
+        other_forms=(partial(kda_fused, core=recurrent_kda),),
+        rounded=_fused_in_chunks,
+        build=_kda_fused,
+        choices={**_CORE, **_BOUNDS},
     ),
     "kda_decay": Mechanism(
         golden=kda_log_decay,
         logarithmic=True,
         build=_decay,
-        choices={**_PER_HEAD, "lower_bound": (None, -5.0), "amplitude": (*AMPLITUDES, 40.0)},
-    ),
-    "l2_norm": Mechanism(
-        golden=l2_norm,
-        build=_l2_norm,
-        choices={**_PER_HEAD, "eps": (1e-6,), "amplitude": (*AMPLITUDES, 0.0, 300.0)},
-    ),
-    "short_conv": Mechanism(
-        golden=short_conv,
-        outputs=("out", "history"),
-        judged_rows=lambda x, weight, history=None, real=None, cu_seqlens=None: real,
-        build=_short_conv,
         choices={
-            **_SEQUENCES,
-            "channels": WIDTHS,
-            "conv_width": (4, 4, 2, 3),
-            "state": FLAG,
-            "amplitude": AMPLITUDES,
+            "tokens": FEW_TOKENS,
+            "batch": COUNTS,
+            "heads": COUNTS,
+            "key_dim": WIDTHS,
+            **_BOUNDS,
+            "amplitude": (*AMPLITUDES, 40.0),
         },
     ),
+    "short_conv": _CONVOLUTION,
+    "short_conv_silu": replace(_CONVOLUTION, golden=short_conv_silu),
 }

@@ -12,6 +12,7 @@ from kimi_ref.testing.mechanisms.base import (
     COUNTS,
     FEW_TOKENS,
     FLAG,
+    GRIDS,
     WIDTHS,
     Draw,
     Mechanism,
@@ -67,18 +68,8 @@ def projector(
     return x if post_norm is None else F.rms_norm(x, x.shape[-1:], post_norm, eps)
 
 
-def _grids(d: Draw) -> tuple[Tensor, int]:
-    """The first item has the chosen sizes and the others are no larger. Also the patch count."""
-    pick = d.random.randint
-    grids = [[d.frames, d.rows, d.columns]] + [
-        [pick(1, d.frames), 2 * pick(1, d.rows // 2), 2 * pick(1, d.columns // 2)]
-        for _ in range(d.items - 1)
-    ]
-    return torch.tensor(grids), sum(t * h * w for t, h, w in grids)
-
-
 def _rope2d(d: Draw) -> tuple[Any, ...]:
-    grids, patches = _grids(d)
+    grids, patches = d.grids()
     position = _plan(grids, d.dtype).position
     if d.far_corner:  # of the largest grid there can be
         position = position + VisionConfig.max_side - grids[0, 1:]
@@ -93,7 +84,7 @@ def _with_rounded_angles(
 
 
 def _patch_embed(d: Draw) -> tuple[Any, ...]:
-    grids, patches = _grids(d)
+    grids, patches = d.grids()
     shape = (3, d.patch_size, d.patch_size)
     return (
         d.normal(patches, *shape, times=d.amplitude),
@@ -106,7 +97,7 @@ def _patch_embed(d: Draw) -> tuple[Any, ...]:
 
 
 def _temporal_merge(d: Draw) -> tuple[Any, ...]:
-    grids, patches = _grids(d)
+    grids, patches = d.grids()
     return d.normal(patches, d.width, times=d.amplitude), grids
 
 
@@ -124,21 +115,13 @@ def _projector(d: Draw) -> tuple[Any, ...]:
     )
 
 
-_GRIDS = {
-    "items": COUNTS,
-    "frames": (1, 1, 2, 3, 4),
-    "rows": (2, 4, 6, 10),
-    "columns": (2, 4, 6, 14),
-    "amplitude": AMPLITUDES,
-}
-
 MECHANISMS = {
     "rope2d": Mechanism(
         golden=rope2d,
         rounded=_with_rounded_angles,
         build=_rope2d,
         choices={
-            **_GRIDS,
+            **GRIDS,
             "heads": COUNTS,
             "head_dim": (4, 8, 12, 16, 72, 128),
             "theta": (10000.0,),
@@ -149,7 +132,7 @@ MECHANISMS = {
         golden=patch_embed,
         build=_patch_embed,
         choices={
-            **_GRIDS,
+            **GRIDS,
             "width": (2, 4, 6, 16, 34),
             "patch_size": (14,),
             "table_rows": (2, 3, 4, 7, 64),
@@ -159,7 +142,7 @@ MECHANISMS = {
         },
     ),
     "temporal_merge": Mechanism(
-        golden=temporal_merge, build=_temporal_merge, choices={**_GRIDS, "width": WIDTHS}
+        golden=temporal_merge, build=_temporal_merge, choices={**GRIDS, "width": WIDTHS}
     ),
     "projector": Mechanism(
         golden=projector,

@@ -1,0 +1,207 @@
+"""Inputs for MLA's core, its rotation and its indexer, and for the tower's attention."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kimi_ref.common.attention import Visible, attention
+from kimi_ref.common.rotation import rotate_pairs
+from kimi_ref.config import RopeConfig
+from kimi_ref.presets import RELEASES
+from kimi_ref.testing.mechanisms.base import (
+    AMPLITUDES,
+    COUNTS,
+    FEW_TOKENS,
+    FLAG,
+    GRIDS,
+    TOKENS,
+    WIDTHS,
+    Draw,
+    Mechanism,
+    RoundOff,
+)
+from kimi_ref.text.indexer import index_scores, top_keys
+from kimi_ref.text.mla import absorbed_mla, expanded_mla
+from kimi_ref.text.rope import rope_table
+from kimi_ref.vision.encoder import item_attention
+
+
+def mla(
+    q: Tensor,
+    latent: Tensor,
+    shared_key: Tensor,
+    kv_b: Tensor,
+    scale: float,
+    mask: Tensor | None = None,
+    *,
+    form: Callable[..., Tensor] = expanded_mla,
+) -> Tensor:
+    """`expanded_mla` with its mask [B, T, S] as a tensor. None: the last T queries, causal."""
+    visible = None if mask is None else lambda rows: mask[:, rows]
+    return form(q, latent, shared_key, kv_b, scale, visible)
+
+
+def rope(x: Tensor, positions: Tensor, config: RopeConfig) -> Tensor:
+    """x [B, T, H, rope]; positions [B, T] -> [B, T, H, rope]"""
+    return rotate_pairs(x, *rope_table(positions, x.shape[-1], config, x.dtype))
+
+
+def indexer(q: Tensor, keys: Tensor, head_weights: Tensor, mask: Tensor, top_k: int) -> Tensor:
+    """q [B, T, H, K]; keys [B, S, K]; head_weights [B, T, H]; mask [B, T, S]
+    -> [B, T, min(top_k, S)] in any order, with -1 where too few keys are visible."""
+    return top_keys(index_scores(q, keys, head_weights), mask, top_k)
+
+
+def vision_attention(q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor, scale: float) -> Tensor:
+    """q, k, v [N, H, d]; cu_seqlens [items + 1] -> [N, H, d]"""
+    return item_attention(q, k, v, torch.repeat_interleave(cu_seqlens.diff()), scale)
+
+
+def _rounded_attention(
+    round_off: RoundOff, q: Tensor, k: Tensor, v: Tensor, scale: float, visible: Visible
+) -> Tensor:
+    """A fused backward pass takes each row's mean gradient from the rounded output and its
+    rounded log-sum-exp, so the gradients of a row's scores no longer sum to zero."""
+    mask = visible(slice(None))
+    scores = q.transpose(1, 2) @ k.permute(0, 2, 3, 1) * scale
+    total = scores.masked_fill(~mask[:, None], -torch.inf).logsumexp(-1).mT[..., None]
+    out = attention(q, k, v, scale, mask)
+    error = round_off(out.detach()) + out.detach() * round_off(total.detach(), upcast=True)
+    return out + error * (1 + total - total.detach())
+
+
+def _rounded_mla(round_off: RoundOff, *args: Any, **kwargs: Any) -> Tensor:
+    attend = partial(_rounded_attention, round_off)
+    return mla(*args, **kwargs, form=partial(absorbed_mla, attend=attend))
+
+
+def _rounded_items(
+    round_off: RoundOff, q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor, scale: float
+) -> Tensor:
+    item = torch.repeat_interleave(cu_seqlens.diff())
+    mask = (item[:, None] == item)[None]
+    return _rounded_attention(round_off, q[None], k[None], v[None], scale, lambda _: mask)[0]
+
+
+def _visible_keys(d: Draw) -> tuple[Tensor, Tensor]:
+    """The causal mask [B, T, S], and factors [B, S, 1] that put garbage in unused slots."""
+    unused = d.random.randint(1, 4) * d.padded
+    first = unused + d.cached
+    keys = torch.arange(first + d.tokens)
+    queries = keys[first:, None]
+    # Each row's keys start after its own run of unused slots. The last row may have no prefix.
+    starts = d.integers(d.batch, 1, 1, low=unused, high=(first if d.padded else 0) + 1)
+    starts[1:][-1:] = first * d.padded
+    mask = (keys >= starts) & (keys <= queries)
+    if d.packed:
+        sequence = (d.uniform(len(keys)) < 2 / len(keys)).cumsum(0)
+        mask &= sequence[first:, None] == sequence
+    return mask, torch.where(keys[:, None] < starts, 100, 1)
+
+
+def _mla(d: Draw) -> tuple[Any, ...]:
+    mask, garbage = _visible_keys(d)
+    keys = mask.shape[2]
+    if d.sparse:  # each query keeps one key for sure, which need not be its own
+        luck = d.uniform(*mask.shape) * mask
+        mask &= (luck > 0.6) | (luck == luck.amax(-1, keepdim=True))
+    latent, shared_key = (d.normal(d.batch, keys, width) for width in (d.kv_rank, d.rope_dim))
+    if d.repeated_key:
+        latent, shared_key = (x[:, :1].expand_as(x) for x in (latent, shared_key))
+    width = d.nope_dim + d.rope_dim
+    return (
+        d.normal(d.batch, d.tokens, d.heads, width, times=d.amplitude),
+        latent * garbage,
+        shared_key * garbage,
+        d.matrix(d.heads * (d.nope_dim + d.value_dim), d.kv_rank),
+        d.yarn_gain * width**-0.5,
+        mask if d.padded or d.packed or d.sparse else None,
+    )
+
+
+def _indexer(d: Draw) -> tuple[Any, ...]:
+    mask, garbage = _visible_keys(d)
+    keys = d.normal(d.batch, mask.shape[2], d.key_dim)
+    if d.repeated_key:  # so that scores tie
+        keys = keys[:, d.integers(mask.shape[2], high=mask.shape[2]) // 3]
+    q = d.normal(d.batch, d.tokens, d.heads, d.key_dim, times=d.amplitude)
+    return q, keys * garbage, d.normal(d.batch, d.tokens, d.heads), mask, d.top_k
+
+
+def _vision_attention(d: Draw) -> tuple[Any, ...]:
+    grids, patches = d.grids()
+    q, k, v = (d.normal(patches, d.heads, d.head_dim, times=size) for size in (d.amplitude, 1, 1))
+    return q, k, v, torch.tensor([0, *grids.prod(1).cumsum(0)]), d.head_dim**-0.5
+
+
+def _rope(d: Draw) -> tuple[Any, ...]:
+    positions = d.first_position + torch.arange(d.tokens) + torch.arange(d.batch)[:, None]
+    x = d.normal(d.batch, d.tokens, d.heads, d.rope_dim, times=d.amplitude)
+    return x, positions, RELEASES[d.release].config.text.mla.rope
+
+
+def _with_rounded_angles(
+    round_off: RoundOff, x: Tensor, positions: Tensor, config: RopeConfig
+) -> Tensor:
+    """An angle loses digits in its frequency and again in the product with the position."""
+    exact = positions.to(x.dtype)
+    return rope(x, exact + round_off(exact, upcast=True) + round_off(exact, upcast=True), config)
+
+
+_KEYS = {
+    "tokens": TOKENS,
+    "cached": (0, 0, 0, 1, 2, 15, 16, 17, 63, 64, 65),
+    "batch": COUNTS,
+    "padded": (False, *FLAG),
+    "packed": (False, *FLAG),
+    "repeated_key": (False, False, *FLAG),
+    "amplitude": AMPLITUDES,
+}
+
+MECHANISMS = {
+    "mla": Mechanism(
+        golden=mla,
+        other_forms=(partial(mla, form=absorbed_mla),),
+        rounded=_rounded_mla,
+        build=_mla,
+        choices={
+            **_KEYS,
+            "heads": COUNTS,
+            "kv_rank": WIDTHS,
+            "nope_dim": WIDTHS,
+            "rope_dim": (2, 4, 6, 16),
+            "value_dim": WIDTHS,
+            "sparse": (False, *FLAG),
+            "yarn_gain": (1.0, 2.0),
+        },
+    ),
+    "indexer": Mechanism(
+        golden=indexer,
+        outputs=("chosen",),
+        build=_indexer,
+        choices={**_KEYS, "heads": (*COUNTS, 32), "key_dim": WIDTHS, "top_k": (1, 2, 5, 16, 64)},
+    ),
+    "vision_attention": Mechanism(
+        golden=vision_attention,
+        rounded=_rounded_items,
+        build=_vision_attention,
+        choices={**GRIDS, "heads": COUNTS, "head_dim": (4, 8, 12, 16, 72, 128)},
+    ),
+    "rope": Mechanism(
+        golden=rope,
+        rounded=_with_rounded_angles,
+        build=_rope,
+        choices={
+            "tokens": FEW_TOKENS,
+            "batch": COUNTS,
+            "heads": COUNTS,
+            "rope_dim": (2, 4, 6, 16, 64, 64),
+            "release": ("kimi-vl", "kimi-k2", "kimi-k2.5"),
+            "first_position": (0, 0, 255, 4095, 131000),
+            "amplitude": AMPLITUDES,
+        },
+    ),
+}
