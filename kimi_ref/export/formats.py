@@ -21,11 +21,14 @@ def _write_pt2(graph: GraphModule, path: Path) -> None:
 
 
 def _write_onnx(graph: GraphModule, path: Path) -> None:
+    from kimi_ref.export.onnx_ops import TRANSLATIONS
+
     program = torch.onnx.export(
         graph.trace(),
         input_names=list(graph.examples),
         output_names=graph.outputs,
         dynamic_shapes=graph.dynamic_shapes,  # only to name the axes
+        custom_translation_table=TRANSLATIONS,
         verbose=False,
     )
     assert program
@@ -57,9 +60,13 @@ FORMATS = {
 }
 
 
-def get_format(name: str) -> Format:
+def get_format(name: str, precision: str) -> Format:
     if name not in FORMATS:
         raise InputError(f"format: expected one of {', '.join(FORMATS)}, got {name!r}")
+    if precision not in (precisions := FORMATS[name].precisions):
+        raise InputError(
+            f"precision: {name} is exported in {', '.join(precisions)}, not {precision!r}"
+        )
     for module in FORMATS[name].modules:
         if find_spec(module) is None:
             raise InputError(f"format {name}: needs {module}; pip install 'kimi-ref[{name}]'")

@@ -81,11 +81,7 @@ def export(
     """
     if not isinstance(model, Kimi):
         raise InputError(f"model: expected what kimi_ref.load returns, got {type(model).__name__}")
-    target, config, origin = get_format(format), model.config, origin_of(model)
-    if precision not in target.precisions:
-        raise InputError(
-            f"precision: {format} is exported in {', '.join(target.precisions)}, not {precision!r}"
-        )
+    target, config, origin = get_format(format, precision), model.config, origin_of(model)
     _check_range("max_tokens", max_tokens, 3, LIMITS["tokens"])
     _check_range("chunk", chunk, 1, MAX_CHUNK)
     max_patches = target.max_patches if max_patches is None else max_patches

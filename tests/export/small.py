@@ -2,7 +2,11 @@
 
 from dataclasses import replace
 
+import pytest
+
 import kimi_ref
+from kimi_ref.backends import get_backend
+from kimi_ref.backends.registry import missing_packages
 from kimi_ref.presets import get_preset
 
 
@@ -22,3 +26,14 @@ def small_preset(release):
 
 def small_model(release, **options):
     return kimi_ref.load(small_preset(release), **options)
+
+
+def needs(*backends):
+    for name in backends:
+        if missing := missing_packages(get_backend(name)):
+            pytest.skip(f"{name} {missing}")
+
+
+def assert_passes(result):
+    print(f"{result!r}: {result.budget_used:.2f} of the budget")
+    assert result.verdict == "pass", str(result)
