@@ -17,6 +17,7 @@ from kimi_ref.media.settings import MediaSource, media_config
 from kimi_ref.media.steps import has_alpha, normalise, to_levels, to_patches
 
 Items = Iterable[Picture | Video | list[Picture] | tuple[Picture, ...]] | Picture | Video
+Plans = list[tuple[Footage, list[Item]]]
 
 
 def pictures(footage: Footage, items: list[Item]) -> Iterator[tuple[Item, Image.Image]]:
@@ -29,7 +30,14 @@ def pictures(footage: Footage, items: list[Item]) -> Iterator[tuple[Item, Image.
         yield item, image
 
 
-def plan_all(items: Items, config: MediaConfig) -> list[tuple[Footage, list[Item]]]:
+def frame_patches(footage: Footage, items: list[Item], config: MediaConfig) -> Iterator[Tensor]:
+    for item, image in pictures(footage, items):
+        with decoding(footage.name):
+            levels = to_levels(image, item.resized, config)
+        yield torch.from_numpy(to_patches(normalise(levels, config), config))
+
+
+def plan_all(items: Items, config: MediaConfig) -> Plans:
     plans = [(footage, plan_items(footage, config)) for footage in open_footage(items)]
     patches = sum(math.prod(item.grid) for _, planned in plans for item in planned)
     check_limit("items", patches, "patches")
@@ -42,7 +50,7 @@ def preprocess(items: Items, source: MediaSource) -> dict[str, Tensor]:
     Args:
         items: in prompt order. An image is a path or a Pillow image. A video is an animated
             file, a list of frames or a `kimi_ref.media.Video`, and gives one item per chunk.
-        source: a release or preset, a checkpoint folder, or a loaded model.
+        source: a release or preset, a checkpoint folder, a repo id, or a loaded model.
     """
     config = media_config(source)
     plans = plan_all(items, config)
@@ -50,11 +58,8 @@ def preprocess(items: Items, source: MediaSource) -> dict[str, Tensor]:
     shape = (int(grids.prod(1).sum()), 3, config.patch_size, config.patch_size)
     pixel_values, end = torch.empty(shape, dtype=torch.float32), 0
     for footage, planned in plans:
-        for item, image in pictures(footage, planned):
-            with decoding(footage.name):
-                levels = to_levels(image, item.resized, config)
-            patches = to_patches(normalise(levels, config), config)
-            pixel_values.numpy()[end : end + len(patches)] = patches
+        for patches in frame_patches(footage, planned, config):
+            pixel_values[end : end + len(patches)] = patches
             end += len(patches)
     return {"pixel_values": pixel_values, "grid_thws": grids}
 

@@ -12,9 +12,9 @@ from kimi_ref.config import VisionConfig
 from kimi_ref.errors import InputError
 from kimi_ref.files import read_json
 from kimi_ref.media.config import RELEASED, Background, MediaConfig, VideoConfig
-from kimi_ref.presets import PRESETS, Preset, find_preset
-from kimi_ref.weights.config_json import parse_config, release_of
+from kimi_ref.presets import Preset, find_preset
 from kimi_ref.weights.fields import Fields
+from kimi_ref.weights.folder import Folder
 from kimi_ref.weights.loader import origin_of
 
 MediaSource = str | os.PathLike[str] | Preset | nn.Module | MediaConfig
@@ -63,10 +63,8 @@ def _identify(source: object) -> tuple[str, VisionConfig | None, Path | None]:
             "source: expected a release's name, a checkpoint folder or what kimi_ref.load "
             f"returns, got {type(source).__name__}"
         )
-    if not (folder := Path(source)).is_dir():
-        raise InputError(f"{folder}: neither a checkpoint folder nor one of {', '.join(PRESETS)}")
-    document, where = read_json(folder / "config.json"), str(folder / "config.json")
-    return release_of(document, where).release, parse_config(document, where).vision, folder
+    folder = Folder.find(source)
+    return folder.release, folder.config.vision, folder.path
 
 
 def _override(config: MediaConfig, f: Fields) -> MediaConfig:

@@ -1,3 +1,5 @@
+import shutil
+
 import numpy as np
 from einops import rearrange
 from PIL import Image
@@ -18,3 +20,10 @@ def picture_of(media):
     """The padded picture [H, W, 3] that a single image's patches make."""
     rows = int(media["grid_thws"][0, 1])
     return rearrange(levels_of(media["pixel_values"]), "(h w) c y x -> (h y) (w x) c", h=rows)
+
+
+def checkpoint(recording, folder, settings):
+    """A recording's checkpoint, with `settings` as the text of its preprocessor_config.json."""
+    shutil.copytree(recording / "checkpoint", folder, dirs_exist_ok=True)
+    (folder / "preprocessor_config.json").write_text(settings, encoding="utf-8", newline="")
+    return folder
