@@ -1,5 +1,6 @@
 """The quantised formats: how each is stored, and its exact decoding."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache
@@ -15,6 +16,7 @@ __all__ = ["decode_fp8", "decode_int4", "decode_mxfp4"]
 
 Shape = tuple[int, ...]
 E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+CPU = torch.device("cpu")
 
 
 class Header(NamedTuple):
@@ -62,21 +64,25 @@ def _finite(scale: Tensor) -> Tensor:
     return scale
 
 
-def _allocate(like: Tensor, dtype: torch.dtype) -> Tensor:
-    """`torch.empty_like`, in pages that are cheap to touch: faults cost more than decoding does.
+def allocate(shape: Shape, dtype: torch.dtype, device: torch.device = CPU) -> Tensor:
+    """`torch.empty`, in pages that are cheap to touch: faults cost more than decoding does.
 
     NumPy asks for huge pages, and its `malloc` reuses the block just freed; torch's does neither.
     """
-    if not like.is_cpu or like.numel() < 2**16:
-        return torch.empty(like.shape, dtype=dtype, device=like.device)
-    size = like.numel() * dtype.itemsize
+    size = math.prod(shape) * dtype.itemsize
+    if device != CPU or size < 2**18:
+        return torch.empty(shape, dtype=dtype, device=device)
     memory = np.empty(size + 64, np.uint8)
     start = -memory.ctypes.data % 64  # aligned as torch's own, since BLAS rounds by alignment
-    return torch.from_numpy(memory[start : start + size]).view(dtype).view(like.shape)
+    return torch.from_numpy(memory[start : start + size]).view(dtype).view(shape)
+
+
+def _copy(x: Tensor, dtype: torch.dtype) -> Tensor:
+    return allocate(x.shape, dtype, x.device).copy_(x)
 
 
 def decode_plain(weight: Tensor, dtype: torch.dtype = torch.float64) -> Tensor:
-    return weight if weight.dtype == dtype else _allocate(weight, dtype).copy_(weight)
+    return weight if weight.dtype == dtype else _copy(weight, dtype)
 
 
 def _by_byte(nibbles: Tensor) -> Tensor:
@@ -89,7 +95,8 @@ def _look_up(pairs: Tensor, index: Tensor) -> Tensor:
     """`pairs[index]`, flattened. Moving a pair as one wide element is several times faster."""
     wide = {2: torch.int32, 4: torch.int64, 8: torch.complex128}[pairs.itemsize]
     table, index = pairs.flatten().view(wide), index.flatten()
-    return torch.index_select(table, 0, index, out=_allocate(index, wide)).view(pairs.dtype)
+    out = allocate(index.shape, wide, index.device)
+    return torch.index_select(table, 0, index, out=out).view(pairs.dtype)
 
 
 @cache
@@ -104,7 +111,7 @@ def decode_mxfp4(packed: Tensor, scale: Tensor, dtype: torch.dtype = torch.float
     """packed uint8 [out, in / 2], low nibble first; scale uint8 [out, in / 32] -> [out, in]"""
     if scale.max() == 255:
         raise InputError("an MXFP4 scale is 255, which means NaN")
-    index = _allocate(packed, torch.int32).copy_(packed).view(*scale.shape, -1)
+    index = _copy(packed, torch.int32).view(*scale.shape, -1)
     index += 256 * scale.int()[..., None]
     return _look_up(_mxfp4_pairs(dtype, packed.device), index).view(*scale.shape[:-1], -1)
 
@@ -113,7 +120,8 @@ def decode_int4(packed: Tensor, scale: Tensor, dtype: torch.dtype = torch.float6
     """packed int32 [out, in / 8], low bits first, offset by 8; scale [out, groups] -> [out, in]"""
     work = torch.promote_types(dtype, torch.float32)
     pairs = _by_byte(torch.arange(-8, 8)).to(packed.device, work)
-    levels = _look_up(pairs, packed.flatten().view(torch.uint8).int()).view(*scale.shape, -1)
+    index = _copy(packed.flatten().view(torch.uint8), torch.int32)
+    levels = _look_up(pairs, index).view(*scale.shape, -1)
     return levels.mul_(_finite(scale).to(work)[..., None]).flatten(-2).to(dtype)
 
 

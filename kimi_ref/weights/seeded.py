@@ -15,18 +15,18 @@ from torch import Tensor
 
 from kimi_ref.config import Config
 from kimi_ref.presets import Storage
+from kimi_ref.weights.checkpoint import STORED_DTYPES
 from kimi_ref.weights.formats import Header, Shape
-from kimi_ref.weights.names import UNUSED, stored_as, stored_tensors, weight_shape
+from kimi_ref.weights.names import UNUSED, stored_as, stored_tensors, weight_of, weight_shape
 
-DTYPES = {"BF16": torch.bfloat16, "F32": torch.float32, "F8_E4M3": torch.float8_e4m3fn}
 # The root mean square of each format's uniformly drawn codes.
 CODE_RMS = {"U8": 2.93, "BF16": 4.64, "F32": 448 / math.sqrt(3)}
 PIECE = 2**16  # values converted at a time, within the CPU's cache
 
 
 def _split(name: str) -> tuple[str, str]:
-    stem, found, suffix = name.rpartition(".weight_")
-    return (f"{stem}.weight", f"_{suffix}") if found else (name, "")
+    weight = weight_of(name)
+    return weight, name.removeprefix(weight)
 
 
 def _value_range(name: str, shape: Shape, config: Config) -> tuple[float, float]:
@@ -99,13 +99,13 @@ class Seeded:
     def read(self, name: str, rows: slice = slice(None)) -> Tensor:
         shape, dtype = self.headers[name]
         if name.endswith(UNUSED):
-            return self._uniform(name, rows, 0.5, 0.5, DTYPES[dtype])
+            return self._uniform(name, rows, 0.5, 0.5, STORED_DTYPES[dtype])
         weight, suffix = _split(name)
         decoded_shape = weight_shape(weight, self.config)
         if suffix == "_shape":
             return torch.tensor(decoded_shape, dtype=torch.int32)[rows]
         if suffix == "_packed":
-            return self._bits(name, rows, torch.uint8 if dtype == "U8" else torch.int32)
+            return self._bits(name, rows, STORED_DTYPES[dtype])
         centre, half = _value_range(weight, decoded_shape, self.config)
         if suffix:  # a scale, which gives the codes the spread that plain weights would have
             scale = half / math.sqrt(3) / CODE_RMS[dtype]
@@ -115,7 +115,7 @@ class Seeded:
             centre, half = scale, 0.4 * scale
         elif dtype == "F8_E4M3":
             half = 448
-        values = self._uniform(name, rows, centre, half, DTYPES[dtype])
+        values = self._uniform(name, rows, centre, half, STORED_DTYPES[dtype])
         if name.endswith("A_log") and len(shape) == 1:
             values[torch.arange(shape[0])[rows] >= decoded_shape[0]] = 0
         return values
