@@ -1,0 +1,189 @@
+"""Naming a mistake, fitting its constant, and describing a fault that has no name."""
+
+import pytest
+import torch
+
+import kimi_ref
+from benchmarks.detection.trials import (
+    GROUPED,
+    MODELS,
+    faulty_trials,
+    honest_trial,
+    mistakes_of,
+    model_of,
+)
+from kimi_ref.parity.copies import copy_of
+from kimi_ref.parity.edits import change_arguments, change_output
+from kimi_ref.parity.mistakes import MISTAKES, plant
+from kimi_ref.parity.probing import probing_inputs
+from tests.judge.runs import ids, model, only
+
+# Bugs of public ports, by their number in docs/port-bugs.md.
+PUBLIC = {
+    1: ("kimi-k3", "kda-a-log-per-channel"),
+    2: ("kimi-k3", "kda-decay-clamped-softplus"),
+    3: ("kimi-linear", "kda-l2-eps-on-mean"),
+    4: ("kimi-linear", "kda-state-transposed-between-chunks"),
+    7: ("kimi-linear", "conv-history-of-first-sequence"),
+    11: ("kimi-linear", "kda-a-log-not-loaded"),
+    12: ("kimi-linear", "kda-padding-enters-state"),
+    13: ("kimi-k2", "yarn-softmax-scale-dropped"),
+    14: ("kimi-k2", "yarn-beta-fast"),
+    15: ("kimi-k2", "mla-rope-dropped"),
+    16: ("kimi-k2", "mla-latent-eps"),
+    17: ("kimi-k2", "mla-merge-with-base-2-logs"),
+    19: ("kimi-k2", "mla-attends-to-padding"),
+    20: (GROUPED, "router-groups-ranked-by-best"),
+    23: ("kimi-k2", "routed-scale-twice"),
+    24: ("kimi-k2", "residual-rescaled"),
+    25: ("kimi-k3", "moe-latent-norm-dropped"),
+    26: ("kimi-k3", "mix-last-block-overwritten"),
+    27: ("kimi-vl", "rope2d-row-and-column-blocks"),
+    28: ("kimi-vl", "merge-by-channel"),
+    29: ("kimi-vl", "rope2d-theta"),
+    30: ("kimi-k2.5", "time-embedding-dropped"),
+    33: ("kimi-k2.5", "experts-nibbles-in-gguf-order"),
+}
+
+
+@pytest.mark.parametrize("row", PUBLIC)
+def test_public_bug(row):
+    release, mistake = PUBLIC[row]
+    in_float32, in_bfloat16 = faulty_trials(release, 0, mistake)
+    for outcome in [in_float32] + [in_bfloat16] * in_bfloat16.must_show:
+        assert outcome.located and mistake in outcome.diagnosis, outcome
+
+
+def _with_router_bias(name, precision, change):
+    port = copy_of(model_of(name, 0, precision))
+    for router in (layer.mlp.gate for layer in port.decoder.layers[1:]):
+        bias = change(router.e_score_correction_bias)
+        router.e_score_correction_bias = torch.nn.Parameter(bias, False)
+    return port
+
+
+@pytest.mark.parametrize(
+    ("mistake", "shift"),
+    [("router-excluded-score-zero", -2), ("router-bias-rounded-to-bfloat16", 9)],
+)
+def test_router_mistakes_that_need_unusual_biases(mistake, shift):
+    golden, port = (
+        _with_router_bias(GROUPED, p, lambda b: b + shift) for p in ("float64", "float32")
+    )
+    report = kimi_ref.diff(golden, kimi_ref.trace(plant(port, mistake), input_ids=ids(64)))
+    assert report.first_failure == "model.layers.1.mlp.gate.topk_idx"
+    assert report.diagnosis == [mistake]
+
+
+@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize(("seed", "precision"), [(1, "float32"), (2, "bfloat16"), (3, "float16")])
+def test_honest_ports_in_other_orders_pass(name, seed, precision):
+    assert honest_trial(name, seed, precision).verdict == "pass"
+
+
+def test_every_mistake_can_be_planted_and_changes_the_model():
+    unusual = {"router-excluded-score-zero", "router-bias-rounded-to-bfloat16"}  # tested above
+    left = set(MISTAKES) - unusual
+    for name in ("kimi-k2.5", "kimi-k3.1", GROUPED):
+        golden = model_of(name, 0)
+        stepped = probing_inputs(golden.config)
+        packed = {"input_ids": ids(9), "cu_seqlens": torch.tensor([0, 4, 9])}
+        holes = {"input_ids": ids(9), "attention_mask": (torch.arange(9) % 4 != 2)[None]}
+        for mistake in sorted(left & set(mistakes_of(name))):
+            inputs = {"packing": packed, "padding": holes}.get(MISTAKES[mistake].needs, stepped)
+            part = {"vision": "vision*", "merge": "vision*"}.get(mistake.split("-")[0], "logits")
+            right, wrong = (
+                kimi_ref.trace(m, part, **inputs) for m in (golden, plant(golden, mistake))
+            )
+            if any(
+                (right[tap] - wrong[tap]).abs().max() > 1e-9 for tap in right if tap not in inputs
+            ):
+                left.remove(mistake)
+    assert not left and len(MISTAKES) >= 40
+
+
+@pytest.mark.parametrize(
+    ("release", "mistake", "value"),
+    [
+        ("kimi-k2", "mla-softmax-scale", 0.123),
+        ("kimi-k2", "text-norm-eps", 3e-4),
+        ("kimi-k2", "routed-scale", 1.7),
+        ("kimi-k2", "mla-rope-theta", 30000),
+        ("kimi-k3", "situ-up-cap", 12.5),
+        ("kimi-linear", "kda-state-lost-between-chunks", 16),
+    ],
+)
+def test_a_wrong_constant_is_fitted_and_printed(release, mistake, value):
+    port = plant(model(release, "float32"), mistake, value=value)
+    report = kimi_ref.diff(model(release), kimi_ref.trace(port, input_ids=ids()))
+    assert report.diagnosis == [mistake]
+    assert report.explanations[0].constant == pytest.approx(value, rel=2e-3)
+    assert f"{report.explanations[0].constant:.6g}" in str(report)
+
+
+def test_a_mistake_in_one_layer_is_named_from_float32_logits_alone():
+    port = plant(model("kimi-k2", "float32"), "mla-rope-reversed", at="model.layers.1")
+    report = kimi_ref.diff(model("kimi-k2"), kimi_ref.trace(port, "logits", input_ids=ids(8)))
+    assert report.diagnosis == ["mla-rope-reversed"]
+    assert "only in model.layers.1.self_attn" in report.explanations[0].fix
+
+
+def _zero_head(x):
+    return x.unflatten(-1, (3, -1)).index_fill(-2, torch.tensor(1), 0).flatten(-2)
+
+
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+@pytest.mark.parametrize(
+    ("fault", "words"),
+    [
+        (lambda m: change_output(m, lambda x: x * 1.5), "times 1.5"),
+        (lambda m: change_output(m, lambda x: x.roll(3, -1)), "channels are permuted"),
+        (
+            lambda m: change_output(m, lambda x: x.roll(1, 1)),
+            "rows are shifted by 1|rows are permuted",
+        ),
+        (lambda m: change_output(m, lambda x: x + 0.5), "off by a constant"),
+        (
+            lambda m: change_output(m, lambda x: x.index_fill(1, torch.arange(17, 24), 0)),
+            "at token 17",
+        ),
+        (
+            lambda m: change_output(m, lambda x: x.index_fill(2, torch.arange(8, 40), 1)),
+            "channels 8-39",
+        ),
+        (lambda m: change_arguments(m.o_proj, _zero_head), "head 1 of 3"),
+    ],
+)
+def test_an_unknown_fault_is_described_and_not_misnamed(fault, words, precision):
+    port = copy_of(model("kimi-k2", precision))
+    fault(port.decoder.layers[1].self_attn)
+    report = kimi_ref.diff(model("kimi-k2"), kimi_ref.trace(port, input_ids=ids()))
+    assert (report.first_failure, report.diagnosis) == ("model.layers.1.self_attn", [])
+    assert any(option in " ".join(report.pattern) for option in words.split("|")), report.pattern
+
+
+def test_state_left_in_a_recycled_slot_fails_from_the_first_token():
+    port = copy_of(model("kimi-linear", "bfloat16"))
+    stale = torch.randn(1, 3, 24, 24, generator=torch.Generator().manual_seed(0))
+    change_arguments(port.decoder.layers[0].self_attn.core, *[None] * 5, lambda _: stale)
+    report = kimi_ref.diff(model("kimi-linear"), kimi_ref.trace(port, input_ids=ids(1)))
+    assert report.first_failure == "model.layers.0.self_attn"
+
+
+def test_a_layer_run_on_the_next_one_s_weights_fails_there():
+    port = copy_of(model("kimi-k2", "bfloat16"))
+    port.decoder.layers[1].self_attn.o_proj.weight = port.decoder.layers[2].self_attn.o_proj.weight
+    dump = kimi_ref.trace(port, input_ids=ids())
+    assert kimi_ref.diff(model("kimi-k2"), dump).first_failure == "model.layers.1.self_attn"
+    assert kimi_ref.diff(model("kimi-k2"), only(dump, "logits"), diagnose=False).verdict != "pass"
+
+
+def test_planting_leaves_the_original_alone_and_refuses_what_cannot_be():
+    golden = model("kimi-k2")
+    before = golden(ids()).logits
+    for name in mistakes_of("kimi-k2"):
+        plant(golden, name)
+    assert torch.equal(golden(ids()).logits, before)
+    for name in ("no-such-mistake", "kda-gate-silu"):
+        with pytest.raises(kimi_ref.InputError, match=name):
+            plant(golden, name)
