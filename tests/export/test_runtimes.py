@@ -112,6 +112,12 @@ def test_openvino_runs_what_its_converter_makes_of_an_export(k31, k31_export, tm
     assert_passes(check(k31, tmp_path, cases=[Shape(tokens=5, grids=[(2, 2, 4)], steps=[1])]))
 
 
+def test_the_manuals_decoding_loop_works(request, tmp_path, monkeypatch):
+    page = (request.config.rootpath / "docs/export.md").read_text()
+    monkeypatch.chdir(tmp_path)
+    exec(page.split("```python\n")[1].split("```")[0], {})
+
+
 DAMAGE = {
     "empty": lambda data: b"",
     "cut short": lambda data: data[: len(data) // 2],
