@@ -84,7 +84,7 @@ def _padded(levels: Levels, config: MediaConfig, centred: bool = False, **how: A
 
 
 def _padded_with_mean(levels: Levels, config: MediaConfig) -> Levels:
-    mean = 255 * np.float32(config.mean)
+    mean = 255 * np.array(config.mean, np.float32)
     return _padded(levels - mean, config) + mean
 
 

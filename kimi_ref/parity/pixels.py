@@ -1,6 +1,7 @@
 """Judges a backend's `pixel_values` and grids against the original files, and names the slip."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -70,7 +71,7 @@ class Given(NamedTuple):
     budget: float
     last: bool  # no other footage can own the items that follow
 
-    def holds(self, grids: list[Grid]) -> bool:
+    def holds(self, grids: Sequence[Grid]) -> bool:
         return (self.grids if self.last else self.grids[: len(grids)]) == grids
 
 
@@ -100,7 +101,9 @@ def _diagnose(footage: Footage, number: int, given: Given, config: MediaConfig) 
     for size in range(1, MOST_SLIPS + 1):
         trials.sort(key=lambda trial: trial.mean)
         for trial in trials:
-            near = trial.worst <= given.budget + SLACK and trial.mean < min(LEVEL, unexplained.mean / 4)
+            near = trial.worst <= given.budget + SLACK and trial.mean < min(
+                LEVEL, unexplained.mean / 4
+            )
             if trial.worst <= given.budget or (near and not all(s.exact for s in trial.slips)):
                 return list(trial.slips)
         leads = [trial.slips for trial in trials if trial.mean < unexplained.mean][:LEADS]

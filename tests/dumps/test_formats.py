@@ -67,6 +67,13 @@ def test_bfloat16_as_people_get_it_into_numpy(tmp_path, stored):
         assert dump["input_ids"].tolist() == dump["gate.topk_idx"].tolist() == [[3, 1]]
 
 
+@pytest.mark.parametrize("dtype", [torch.uint16, torch.uint32, torch.uint64])
+def test_unsigned_ids_become_ordinary_ones(dtype):
+    ids = torch.tensor([[3, 65535]])
+    for saved in (ids.to(dtype), ids.to(dtype).numpy()):
+        assert_same(open_dump({"input_ids": saved}), {"input_ids": ids})
+
+
 def test_what_hooks_collect_is_split_or_joined_and_nothing_is_dropped(tmp_path):
     x, chosen = torch.ones(3, 2), torch.zeros(3, 2, dtype=torch.long)
     saved = {

@@ -149,15 +149,24 @@ def test_calls_that_are_not_one_request_are_refused(k31):
 
 
 @pytest.mark.parity
-@pytest.mark.parametrize("release, names", [("kimi-k2", None), ("kimi-linear", None)])
-def test_transformers_generate(release, names):
+@pytest.mark.parametrize(
+    "release, names",
+    [("kimi-k2", None), ("kimi-linear", "transformers-linear"), ("kimi-k2.5", "transformers-k2.5")],
+)
+def test_transformers_generating(release, names):
     from kimi_ref.backends.transformers import to_transformers
 
-    model = kimi_ref.load(f"{release}-tiny")
+    model, media = kimi_ref.load(f"{release}-tiny"), {}
+    if model.config.vision:
+        media = kimi_ref.preprocess([noise(20, 20), noise(28, 9)], model)
+        media["image_grid_thw"] = media.pop("grid_thws")
     theirs = to_transformers(model)
-    with record(theirs, names=names) as recorded:
-        theirs.generate(IDS, attention_mask=MASK, max_new_tokens=3, do_sample=False)
+    with record(theirs, names=names, taps="all") as recorded:
+        theirs.generate(IDS, attention_mask=MASK, max_new_tokens=3, do_sample=False, **media)
     report = kimi_ref.diff(model, recorded)
-    print(report, report.unrecognised)
-    assert report.verdict == "pass" and len(report.taps) > 15
-    assert recorded["step_lengths"].tolist() == [6, 1, 1]
+    assert report.verdict == "pass" and recorded["step_lengths"].tolist() == [6, 1, 1]
+    standard = {name for name, tap in tap_table(model.config).items() if tap.standard}
+    assert {tap.tap for tap in report.taps} >= standard - {"vision_tower"}
+    assert all(
+        name.endswith(("act_fn", "rotary_emb", "forget_gate")) for name in report.unrecognised
+    )

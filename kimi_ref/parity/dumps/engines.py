@@ -1,8 +1,9 @@
-"""Name maps for the GPU engines, written from their source. None has been run against its engine.
+"""The shipped name maps.
 
-Read were vLLM 0.35.0, SGLang 1.0.1 and TensorRT-LLM's PyTorch models of DeepSeek-V3 and K2.5. An
-engine's module often has a release's name and another meaning, so each map lists the names that
-are safe, and sets the others aside.
+Those for the GPU engines were written from their source, and none has been run against its engine:
+vLLM 0.35.0, SGLang 1.0.1, and TensorRT-LLM's PyTorch models of DeepSeek-V3 and K2.5. An engine's
+module often has a release's name and another meaning, so a map lists the names that are safe and
+sets the others aside.
 """
 
 from typing import Any
@@ -61,7 +62,7 @@ SGLANG = {
     f"{LAYER}.self_attn.inputs.hidden_states": f"{LAYER}.self_attn.input",
     **{f"{LAYER}.{name}.inputs.0": f"{LAYER}.{name}.input" for name in FEED_FORWARDS},
     "*logits_processor.output.next_token_logits": "logits",
-    "language_model.model.inputs.input_embeds": "inputs_embeds",
+    "language_model.inputs.input_embeds": "inputs_embeds",
     "positions": "position_ids",
 }
 
@@ -91,9 +92,31 @@ TENSORRT_LLM = {
     "mm_encoder": None,
 }
 
+_THEIR_BLOCK = "model.vision_tower.layers.{n}"
+TRANSFORMERS_K25 = {
+    **dict.fromkeys(["model", "model.*", "lm_head"]),
+    "model.language_model.*": "language_model.model.*",
+    "model.vision_tower.patch_embed": "vision_tower.patch_embed",
+    _THEIR_BLOCK: BLOCK,
+    f"{_THEIR_BLOCK}.norm1": f"{BLOCK}.norm0",
+    f"{_THEIR_BLOCK}.attn": f"{BLOCK}.wo",
+    f"{_THEIR_BLOCK}.norm2": f"{BLOCK}.norm1",
+    f"{_THEIR_BLOCK}.mlp": f"{BLOCK}.mlp",
+    "model.vision_tower.final_layernorm": "vision_tower.encoder.final_layernorm",
+    "model.mm_projector": "mm_projector",
+}
+
+TRANSFORMERS_LINEAR = {
+    "model.layers.{n}.mlp*": "model.layers.{n}.block_sparse_moe*",
+    "model.layers.0.mlp*": "model.layers.0.mlp*",
+    "*.forget_gate.*": "*.*",
+}
+
 ENGINES: dict[str, dict[str, Any]] = {
     "vllm": VLLM,
     "sglang": SGLANG,
     "sglang-k3": SGLANG_K3,
     "tensorrt-llm": TENSORRT_LLM,
+    "transformers-k2.5": TRANSFORMERS_K25,
+    "transformers-linear": TRANSFORMERS_LINEAR,
 }

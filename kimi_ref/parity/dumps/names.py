@@ -23,6 +23,7 @@ FORMAT_VERSION = 1
 MAX_WILDCARDS = 4
 WILDCARD = re.compile(r"\*|\{([a-z]\w*)([+-]\d{1,6})?\}")
 WHOLE_NUMBERS = INPUTS.keys() - {"inputs_embeds", "pixel_values"} | ALIASES.keys()
+WIDE_UNSIGNED = (torch.uint16, torch.uint32, torch.uint64)  # torch computes little with them
 
 
 def _fill(template: str, found: re.Match[str]) -> str:
@@ -78,21 +79,33 @@ def _lines(names: Any) -> tuple[Mapping[Any, Any], object]:
         return ENGINES[names], names
     if not isinstance(names, str | os.PathLike):
         raise InputError(f"names: expected a mapping or a JSON file, got {type(names).__name__}")
-    if not (path := Path(names)).exists() and str(path) in ENGINES:
-        return _lines(str(path))
-    if not path.exists():
+    if not (path := Path(names)).exists():
         raise InputError(f"{path}: neither a JSON file nor one of {', '.join(ENGINES)}")
     lines = read_json(path)
     check_version(path, lines.pop(VERSION_KEY, 1), FORMAT_VERSION)
     return lines, path
 
 
-def _as_bfloat16(entry: Entry) -> Entry:
+def _decoded(entry: Entry, tap: str) -> Entry:
+    """Only its tap tells whether NumPy's 16-bit integers are numbers or the bits of bfloat16."""
+    bits = entry.from_numpy and not (tap in WHOLE_NUMBERS or tap.endswith(".topk_idx"))
+
     def read() -> Tensor:
         value = entry.read()
-        return value.view(torch.bfloat16) if value.dtype in (torch.int16, torch.uint16) else value
+        if bits and value.dtype in (torch.int16, torch.uint16):
+            return value.view(torch.bfloat16)
+        return value.long() if value.dtype in WIDE_UNSIGNED else value
 
     return entry._replace(read=read, from_numpy=False)
+
+
+def _laid_out(entry: Entry, layout: str) -> Entry:
+    try:
+        return entry.then(lambda x: rearrange(x, layout))
+    except (EinopsError, ValueError) as error:
+        raise InputError(
+            f"{entry.spelling}: shape {list(entry.shape)} cannot be rearranged as {layout!r}"
+        ) from error
 
 
 class NameMap:
@@ -125,7 +138,7 @@ class NameMap:
         renamed: Entries = {}
         for name, entry in entries.items():
             if not (match := self._match(name)):
-                put(renamed, name, self._decoded(entry, name))
+                put(renamed, name, _decoded(entry, name))
                 continue
             rule, found = match
             terms = [_fill(term, found) for term in rule.terms] if rule.terms[1:] else [name]
@@ -135,22 +148,7 @@ class NameMap:
                 raise InputError(f"{name}: the name map adds {absent[0]} to it, which is missing")
             elif name == terms[0]:
                 tap = _fill(rule.tap, found)
-                pieces = [self._decoded(entries[term], tap) for term in terms]
+                pieces = [_decoded(entries[term], tap) for term in terms]
                 value = summed(pieces) if pieces[1:] else pieces[0]
-                put(renamed, tap, self._laid_out(value, rule.layout) if rule.layout else value)
+                put(renamed, tap, _laid_out(value, rule.layout) if rule.layout else value)
         return renamed
-
-    @staticmethod
-    def _decoded(entry: Entry, tap: str) -> Entry:
-        """Only its tap tells whether a 16-bit integer is a number or the bits of a bfloat16."""
-        whole = tap in WHOLE_NUMBERS or tap.endswith(".topk_idx")
-        return _as_bfloat16(entry) if entry.from_numpy and not whole else entry
-
-    @staticmethod
-    def _laid_out(entry: Entry, layout: str) -> Entry:
-        try:
-            return entry.then(lambda x: rearrange(x, layout))
-        except (EinopsError, ValueError) as error:
-            raise InputError(
-                f"{entry.spelling}: shape {list(entry.shape)} cannot be rearranged as {layout!r}"
-            ) from error

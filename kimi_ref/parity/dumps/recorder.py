@@ -74,6 +74,8 @@ class Recording(Dump):
 
     def add(self, name: str, value: Any) -> None:
         """Add to the latest pass what no hook sees, such as a state, or replace what one saw."""
+        if self._path and not self._scratch:
+            raise InputError(f"{self._path}: is already written; add {name} before stopping")
         self._passes[-1][name] = [self._copy(name, as_entry(name, value).read())]
 
     def stop(self) -> None:

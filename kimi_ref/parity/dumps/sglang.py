@@ -57,11 +57,12 @@ def dumper_ranks(files: list[Path]) -> list[list[Entries]]:
     found = []
     for path in files:
         tags = file_tags(path)
-        step = tags.get("step", tags.get("forward_pass_id", "0"))
+        order = tags["rank"], tags.get("step", "0"), tags["dump_index"]
         try:
-            found.append((int(tags["rank"]), int(step), int(tags["dump_index"]), _name(tags), path))
+            rank, step, index = map(int, order)
         except ValueError as error:
             raise InputError(f"{path}: rank, step and dump_index must be numbers") from error
+        found.append((rank, step, index, _name(tags), path))
     ranks: Any = defaultdict(lambda: defaultdict(lambda: defaultdict(list)))
     for rank, step, _, name, path in sorted(found):
         if not (calls := ranks[rank][step][name]) or name not in PER_PASS:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -122,6 +123,11 @@ def _logit_positions(passes: list[Entries], steps: Steps, packing: Tensor | None
     return None if complete else torch.cat(pieces, 1)
 
 
+def _last_tokens(x: Tensor, count: int) -> Tensor:
+    """[B, ..., T, width] -> [B, count, width]; a count of 0 keeps all."""
+    return x.flatten(1, -2)[:, -count:]
+
+
 def _along_tokens(name: str, pieces: list[Entry], steps: Steps) -> Entry:
     batch, lengths = steps.batch, steps.lengths
     if name.endswith("indexer.topk_idx"):  # a short prompt has fewer keys than may be kept
@@ -132,10 +138,8 @@ def _along_tokens(name: str, pieces: list[Entry], steps: Steps) -> Entry:
         steps.flat and set(lengths) == {1} and least == 3
     ):
         if name.endswith(("kv_b_proj", "kv_b_proj.input")):  # it sees the cached tokens again
-            pieces[1:] = [
-                piece.then(lambda x, length=length: x[:, -length:])  # type: ignore[misc]
-                for piece, length in zip(pieces[1:], lengths[1:], strict=True)
-            ]
+            fresh = zip(pieces, [0, *lengths[1:]], strict=True)
+            pieces = [piece.then(partial(_last_tokens, count=count)) for piece, count in fresh]
         return concatenated([p.then(lambda x: x.expand(batch, *x.shape[1:])) for p in pieces], 1)
     if not all(piece.shape and piece.shape[0] and piece.shape[0] % batch == 0 for piece in pieces):
         raise InputError(f"{name}: its rows are not tokens")

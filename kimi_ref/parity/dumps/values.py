@@ -18,8 +18,7 @@ def from_numpy(array: np.ndarray) -> Tensor:
     """NumPy holds a bfloat16 of ml_dtypes or JAX as two plain bytes."""
     if array.dtype.kind == "V" and array.dtype.itemsize == 2 and not array.dtype.names:
         return from_numpy(array.view(np.int16)).view(torch.bfloat16)
-    native = np.int64 if array.dtype.kind == "u" and array.itemsize > 2 else array.dtype
-    return torch.from_numpy(np.require(array, np.dtype(native).newbyteorder("="), "CW"))
+    return torch.from_numpy(np.require(array, array.dtype.newbyteorder("="), ["C", "W"]))
 
 
 def as_entry(name: str, value: Any) -> Entry:
