@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from kimi_ref.errors import InputError
 
 if TYPE_CHECKING:
+    from kimi_ref.backends import check
     from kimi_ref.media import preprocess
     from kimi_ref.parity.dumps.recorder import record
     from kimi_ref.parity.judge import diff
@@ -14,11 +15,22 @@ if TYPE_CHECKING:
     from kimi_ref.weights.loader import load
 
 __version__ = "0.1.0"
-__all__ = ["InputError", "Report", "diff", "load", "preprocess", "record", "save_trace", "trace"]
+__all__ = [
+    "InputError",
+    "Report",
+    "check",
+    "diff",
+    "load",
+    "preprocess",
+    "record",
+    "save_trace",
+    "trace",
+]
 
 # Imported on first use, so that `import kimi_ref` does not wait for torch.
 _HOMES = {
     "Report": "parity.report",
+    "check": "backends",
     "diff": "parity.judge",
     "load": "weights.loader",
     "preprocess": "media",

@@ -16,7 +16,6 @@ from kimi_ref.cli.options import (
     pairs,
     refuse_overwriting,
 )
-from kimi_ref.errors import InputError
 from kimi_ref.files import staged
 
 
@@ -33,27 +32,28 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--precision",
         metavar="DTYPE",
-        help="the backend's, as bfloat16 or vision=float32,text=bfloat16 (default: read off its taps)",
+        help="the backend's, as bfloat16 or vision=float32,text=bfloat16; by default, its taps'",
     )
     parser.add_argument(
         "--declare",
         action="append",
         default=[],
         metavar="WHAT",
-        help="what the backend does on purpose: fp8-kv-cache, fp16-kv-cache, fp8-activations, "
-        "int8-activations or tf32",
+        help="what the backend does on purpose: {fp8,fp16}-kv-cache, {fp8,int8}-activations, "
+        "{fp8,int8}-expert-activations or tf32",
     )
     parser.add_argument(
         "--names",
+        action="append",
         metavar="MAP",
-        help="a JSON file of its names -> ours, or vllm, sglang, tensorrt-llm",
+        help="a JSON file of its names -> ours, or vllm, sglang, sglang-k3 or tensorrt-llm",
     )
     parser.add_argument(
         "--shard",
         action="append",
         default=[],
-        metavar="GLOB=AXIS",
-        help="how ranks split these taps: along an axis, or as terms of a `sum`",
+        metavar="GLOB=HOW",
+        help="how ranks split these taps: an axis, `sum` or `first`",
     )
     parser.add_argument(
         "--padded",
@@ -75,13 +75,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--no-diagnose", action="store_true", help="locate a failure, and no more")
     parser.add_argument("--html", type=Path, metavar="FILE", help="also write the report as a page")
-
-
-def _shards(items: list[str]) -> dict[str, int | str]:
-    try:
-        return {k: v if v == "sum" else int(v) for k, v in pairs(items, "--shard").items()}
-    except ValueError:
-        raise InputError("--shard: expected GLOB=AXIS or GLOB=sum") from None
 
 
 @contextmanager
@@ -110,7 +103,7 @@ def run(args: argparse.Namespace) -> int:
         from kimi_ref.parity.figures import require_matplotlib
 
         require_matplotlib()
-        refuse_overwriting(args.html, [*args.dump, *(args.images or []), args.weights, args.names])
+        refuse_overwriting(args.html, [*args.dump, *(args.images or []), *(args.names or [])])
     with _ranks(args) as rank:
         report = diff(
             load_model(args),
@@ -118,7 +111,7 @@ def run(args: argparse.Namespace) -> int:
             precision=precision,
             declare=[name for names in args.declare for name in names.split(",")],
             names=args.names,
-            shards=_shards(args.shard) or None,
+            shards=pairs(args.shard, "--shard") or None,
             padded=args.padded,
             images=args.images,
             weights=args.weights,

@@ -20,9 +20,10 @@ def run(args: argparse.Namespace) -> int:
     table = tap_table(apply_settings(read_config(args.source), settings(args)))
     taps = [tap for tap in table.values() if tap.standard or not args.standard]
     width = max(len(tap.name) for tap in taps)
+    shapes = [", ".join(map(str, tap.dimensions)) for tap in taps]
     lines = [
-        f"{'*' if tap.standard else ' '} {tap.name:{width}}  [{', '.join(map(str, tap.dimensions))}]"
-        for tap in taps
+        f"{'*' if tap.standard else ' '} {tap.name:{width}}  [{shape}]"
+        for tap, shape in zip(taps, shapes, strict=True)
     ]
     legend = "In the order of execution. The taps marked * suffice to judge bfloat16."
     listed = [{"name": t.name, "shape": t.dimensions, "standard": t.standard} for t in taps]

@@ -1,6 +1,5 @@
 """Throwaway copies of a model's structure, to hook, cast or break without touching the original."""
 
-import copy
 from collections.abc import Iterable
 from typing import TypeVar
 
@@ -15,7 +14,7 @@ M = TypeVar("M", bound=nn.Module)
 def _copy_one(module: M, dtype: torch.dtype | None) -> M:
     twin = object.__new__(type(module))
     twin.__dict__.update(
-        (key, copy.copy(value) if isinstance(value, dict | set) else value)
+        (key, value.copy() if isinstance(value, dict | set) else value)
         for key, value in vars(module).items()
     )
     if dtype is not None:

@@ -14,7 +14,14 @@ from kimi_ref.errors import InputError
 from kimi_ref.limits import check_limit
 from kimi_ref.model import Kimi
 from kimi_ref.parity.dumps import Dump
-from kimi_ref.parity.inputs import INPUTS, Case, input_names, plan_case, refuse_non_finite
+from kimi_ref.parity.inputs import (
+    INPUTS,
+    Case,
+    input_names,
+    plan_case,
+    read_inputs,
+    refuse_non_finite,
+)
 from kimi_ref.parity.taps import Rows, Tap, tap_table, units_of
 from kimi_ref.weights.part import Part
 
@@ -72,8 +79,9 @@ class Evidence:
         names, nearest = sorted(self.dump.keys() - self.taps.keys() - inputs), {}
         known = [*INPUTS, *self.table]
         for n, name in enumerate(names):
-            close = [k for k in known if k.endswith(f".{name}")] if n < SUGGESTED else []
-            if n < SUGGESTED and not close:
+            suggest = n < SUGGESTED and not name.endswith(")")  # else set aside, with the reason
+            close = [k for k in known if k.endswith(f".{name}")] if suggest else []
+            if suggest and not close:
                 numbers = [piece for piece in name.split(".") if piece.isdigit()][:1]
                 alike = [k for k in known if all(f".{number}." in f"{k}." for number in numbers)]
                 close = difflib.get_close_matches(name[:200], alike, 2, 0.5)
@@ -92,13 +100,7 @@ class Evidence:
         )
 
     def _plan(self, names: dict[str, str]) -> Case:
-        for name in names.keys() & {"input_ids", "inputs_embeds", "pixel_values"}:
-            shape = self.dump.shape(names[name])
-            rows = {"input_ids": shape, "inputs_embeds": shape[:-1], "pixel_values": shape[:1]}[
-                name
-            ]
-            check_limit(name, math.prod(rows), "patches" if name == "pixel_values" else "tokens")
-        given = {name: self.dump[spelled] for name, spelled in names.items()}
+        given = read_inputs(self.model, self.dump, names)
         inputs, unknown = dict(given), torch.tensor(torch.nan)
         halves = {self.units[tap.unit].half for tap in self.taps.values()}
         if "text" in halves and not given.keys() & {"input_ids", "inputs_embeds"}:

@@ -71,6 +71,11 @@ def _activations(rounding: Rounding, root: nn.Module) -> None:
         change_arguments(module, rounding)
 
 
+def _expert_activations(rounding: Rounding, root: nn.Module) -> None:
+    for experts in find(root, Experts):
+        change_arguments(experts.linear, rounding)
+
+
 def _tf32(root: nn.Module) -> None:
     # Cutting both operands costs about what cutting the input and the result does.
     for module in _matmuls(root):
@@ -88,6 +93,8 @@ DECLARATIONS: dict[str, Change] = {
     "fp16-kv-cache": partial(_cache, lambda x: x.half().to(x.dtype)),
     "fp8-activations": partial(_activations, to_fp8),
     "int8-activations": partial(_activations, to_int8),
+    "fp8-expert-activations": partial(_expert_activations, to_fp8),
+    "int8-expert-activations": partial(_expert_activations, to_int8),
     "tf32": _tf32,
 }
 
@@ -128,6 +135,11 @@ class Reordering:
         position = position.to(torch.promote_types(dtype, torch.float32))
         return (position * (1 + 2 * self._noise(position))).to(position.dtype)
 
+    def _coarse_decay(self, op: Op, args: tuple[Tensor, ...], out: Tensor) -> Tensor:
+        """Runtimes' softplus and sigmoid err by roundings of 1, however small their result."""
+        gain = op.constants["lower_bound"] or args[1].exp()[:, None]
+        return (out + self._noise(out) * 4 * gain).to(out.dtype)
+
     def _through_cumsum(self, log_decay: Tensor) -> Tensor:
         """Chunked kernels subtract running sums of 64 log-decays, which loses their low digits."""
         chunks = F.pad(log_decay, (0, 0, 0, 0, 0, -log_decay.shape[1] % 64)).unflatten(1, (-1, 64))
@@ -147,6 +159,7 @@ class Reordering:
         for block in find(root, Block):
             change_arguments(block.rope, None, position)
         for kda in find(root, KDA):
+            kda.decay.register_forward_hook(self._coarse_decay)
             change_arguments(kda.core, None, None, None, self._through_cumsum)
         for mla in find(root, MLA):
             mla.config = replace(mla.config, absorbed=self.seed % 2 == 1)

@@ -1,5 +1,6 @@
 """A trace's inputs: read as engines save them, checked, and laid out."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
@@ -10,6 +11,7 @@ from torch import Tensor
 from kimi_ref.errors import InputError
 from kimi_ref.limits import check_limit
 from kimi_ref.model import Kimi
+from kimi_ref.parity.dumps import Dump
 from kimi_ref.text.layout import Layout
 from kimi_ref.text.prompt import Prompt
 from kimi_ref.vision.geometry import checked_grids, token_counts
@@ -57,6 +59,16 @@ def input_names(dump: Mapping[str, Tensor]) -> dict[str, str]:
     """Each input that a dump holds -> its name there."""
     aliased = {ALIASES[name]: name for name in dump if name in ALIASES}
     return aliased | {name: name for name in INPUTS if name in dump}
+
+
+def read_inputs(model: Kimi, dump: Dump, names: Mapping[str, str]) -> dict[str, Tensor]:
+    """Sizes are checked first, since a small compressed file may unpack to any size."""
+    side = model.config.vision.patch_size if model.config.vision else 1
+    rows = {"pixel_values": 3 * side * side, "inputs_embeds": model.config.text.width}
+    for name, spelled in names.items():
+        count = math.prod(dump.shape(spelled)) // rows.get(name, 1)
+        check_limit(name, count, "patches" if name == "pixel_values" else "tokens")
+    return {name: dump[spelled] for name, spelled in names.items()}
 
 
 def _tidy(name: str, value: Tensor) -> Tensor:

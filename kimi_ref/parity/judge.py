@@ -14,8 +14,9 @@ from kimi_ref.parity.diagnosis import explain
 from kimi_ref.parity.dumps import Dump, open_dump
 from kimi_ref.parity.evidence import Evidence
 from kimi_ref.parity.honest import DECLARATIONS, checked_declarations
-from kimi_ref.parity.inputs import ALIASES, INPUTS, input_names, plan_case
+from kimi_ref.parity.inputs import ALIASES, INPUTS, input_names, plan_case, read_inputs
 from kimi_ref.parity.patterns import describe, error_map
+from kimi_ref.parity.pixels import judge_pixels
 from kimi_ref.parity.port_weights import WeightResult, compare_weights
 from kimi_ref.parity.precision import Precision, backend_precision, dtype_name
 from kimi_ref.parity.ranks import map_over_ranks
@@ -109,16 +110,14 @@ def _judge(
 
 
 def _with_pixels(report: Report, model: Kimi, dump: Dump, images: Any, padded: bool) -> Report:
-    """Preprocessing comes first, so its failure is the first. The model was judged on its result."""
-    from kimi_ref.parity.pixels import judge_pixels
-
+    """Preprocessing comes before the model, and so does its failure."""
     names = input_names(dump)
     with _naming(dump.where):
         if missing := [name for name in ("pixel_values", "grid_thws") if name not in names]:
             raise InputError(
                 f"{missing[0]}: missing, so there is nothing to hold the images against"
             )
-        given = {name: dump[names[name]] for name in ("pixel_values", "grid_thws")}
+        given = read_inputs(model, dump, {n: names[n] for n in ("pixel_values", "grid_thws")})
         inputs = plan_case(model, given, padded).inputs
     found = judge_pixels(model, images, inputs["pixel_values"], inputs["grid_thws"])
     result = TapResult(
@@ -167,9 +166,10 @@ def diff(
         precision: the backend's, as "bfloat16" or {"vision": ..., "text": ...}. By default,
             the narrowest float type that holds its taps exactly.
         declare: what the backend does on purpose: "fp8-kv-cache", "fp16-kv-cache",
-            "fp8-activations", "int8-activations", "tf32".
-        names: the dump's names -> ours, as a mapping or a JSON file.
-        shards: how ranks split each tap: a glob of names -> an axis, or "sum".
+            "fp8-activations", "int8-activations", the same in the routed experts alone as
+            "fp8-expert-activations" or "int8-expert-activations", and "tf32".
+        names: the dump's names -> ours, as a mapping, a JSON file or an engine's name.
+        shards: how ranks split each tap: a glob of names -> an axis, "sum" or "first".
         padded: drop the rows that fill an engine's buffers past the real ones.
         layers, only: judge only these decoder layers, or only "vision" or "text".
         images: the original files, to judge `pixel_values` and `grid_thws` against.

@@ -110,7 +110,8 @@ def _how(window: Window, tap: Tap, result: TapResult, bad: Tensor) -> Iterator[s
         and (p := _permutation(theirs.T, ours.T)) is not None
         and explains(ours[:, p])
     ):
-        yield f"the channels are permuted: theirs are ours {', '.join(map(str, p[:8].tolist()))}, ..."
+        order = ", ".join(map(str, p[:8].tolist()))
+        yield f"the channels are permuted: theirs are ours {order}, ..."
     elif explains(all_ours[p := torch.cdist(theirs, all_ours).argmin(1)]):
         shifts = (rows - p).unique().tolist()
         yield (

@@ -1,7 +1,7 @@
 """Anchored runs: at each tap that the dump holds, keep our value, then carry on with theirs."""
 
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -17,6 +17,7 @@ from kimi_ref.parity.evidence import Evidence
 from kimi_ref.parity.honest import Change
 from kimi_ref.parity.stages import Stages, State
 from kimi_ref.parity.taps import Tap, hook
+from kimi_ref.parity.wide_sums import widen_sums
 
 Overrides = Mapping[str, Callable[[Contest], Tensor]]
 """What to choose where the dump doesn't say, by the name of the choice's tap."""
@@ -54,10 +55,10 @@ class _Reached(Exception):
 
 
 def row_errors(value: Tensor, golden: Tensor) -> Tensor:
-    """[R] each row's L2 error over the golden row's norm. What is not finite errs infinitely."""
+    """[R] each row's L2 error over the golden row's norm; infinite for NaN or for a zero norm."""
     norm = partial(torch.linalg.vector_norm, dim=-1)
     errors = norm(value - golden) / norm(golden).clamp(min=1e-300)
-    return errors.nan_to_num(torch.inf, torch.inf)
+    return errors.where(errors < 1e30, torch.inf)
 
 
 class Replayer:
@@ -110,20 +111,21 @@ class Replayer:
                 arithmetic.mistake(model.get_submodule(path), path)
             for change in arithmetic.changes:
                 change(model.get_submodule(path))
-        for tap in self.choosers[index]:
-            model.get_submodule(tap.module).register_forward_hook(
-                partial(self._choose, tap, run, overrides.get(tap.name), until)
-            )
+            if model.like.is_cpu and model.dtype.itemsize == 2:
+                widen_sums(model.get_submodule(path))
         # Hooks on inputs go in front of those already there, so they are added last to first.
-        held = [tap for tap in self.held[index] if tap.kind != "choice"]
-        for tap in [t for t in held[::-1] if t.kind == "input"] + [
-            t for t in held if t.kind != "input"
-        ]:
+        inputs = [tap for tap in self.held[index] if tap.kind == "input"]
+        others = [tap for tap in self.held[index] if tap.kind not in ("input", "choice")]
+        for tap in inputs[::-1] + others:
             # Only a mistake lets padding matter, and then it is the backend's padding.
             hook(model, tap, partial(self._anchor, tap, run, bool(arithmetic.mistake), until))
         if until is not None:
             self._skip_known_attention(model, index, until)
-        return self.stages.run(model, unit, run.state, evidence.head_positions)
+        with ExitStack() as hooks:  # left in place, these would tie the run into a cycle
+            for tap in self.choosers[index]:
+                choose = partial(self._choose, tap, run, overrides.get(tap.name), until)
+                hooks.enter_context(model.get_submodule(tap.module).register_forward_hook(choose))
+            return self.stages.run(model, unit, run.state, evidence.head_positions)
 
     def _skip_known_attention(self, model: Kimi, index: int, until: Tap) -> None:
         """Attention's result is about to be replaced by the dump's, so don't compute it."""

@@ -101,7 +101,7 @@ class Ties:
         return (bad.cumsum(1) == 1).flatten()
 
     def settle(self) -> Tensor:
-        """Adopt the other choices that bring the dump closer. Returns the rows then beyond doubt."""
+        """Adopt the other choices that bring the dump closer. Returns the rows beyond doubt."""
         window, tap, errors = self.window, self.tap, self.window.errors(self.tap)
         if not self.sites or self.frame.token is None:
             return self.frame.held

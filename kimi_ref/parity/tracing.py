@@ -14,9 +14,17 @@ from torch import Tensor
 
 from kimi_ref.errors import InputError
 from kimi_ref.model import Kimi
-from kimi_ref.parity.dumps import open_dump
+from kimi_ref.parity.dumps import Dump, open_dump
 from kimi_ref.parity.dumps.writer import TraceWriter
-from kimi_ref.parity.inputs import INPUTS, Case, input_names, plan_case, refuse_non_finite
+from kimi_ref.parity.inputs import (
+    ALIASES,
+    INPUTS,
+    Case,
+    input_names,
+    plan_case,
+    read_inputs,
+    refuse_non_finite,
+)
 from kimi_ref.parity.stages import (
     Stages,
     State,
@@ -100,17 +108,18 @@ def _context(model: Kimi, part: Part, case: Case | None) -> set[str]:
     return names
 
 
-def inputs_of(model: Kimi, dump: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def inputs_of(model: Kimi, dump: Dump) -> dict[str, Tensor]:
     """What to take from a dump to trace the same run; for some layers, the taps that feed them."""
     names, origin = input_names(dump), origin_of(model)
     if "input_ids" in names and ("pixel_values" in names or not model.config.vision):
         names.pop("inputs_embeds", None)
     elif "inputs_embeds" in names:
         names.pop("input_ids", None)
+    inputs = read_inputs(model, dump, names)
     if origin and origin.part.layers:
         feeding = _context(model, Part.of(model.config, [min(origin.part.layers)], None), None)
-        names |= {name: name for name in feeding if name in dump}
-    return {name: dump[spelled] for name, spelled in names.items()}
+        inputs |= {name: dump[name] for name in feeding if name in dump}
+    return inputs
 
 
 def stream_trace(
@@ -119,9 +128,9 @@ def stream_trace(
     """`trace`, tap by tap, holding no more than one layer's."""
     table, units = tap_table(model.config), units_of(model.config)
     dump = open_dump({name: value for name, value in inputs.items() if value is not None})
-    if unknown := sorted(dump.keys() - INPUTS.keys() - table.keys()):
+    if unknown := sorted(dump.keys() - {*INPUTS, *ALIASES, *table}):
         raise InputError(f"{unknown[0]}: not an input; there are {', '.join(INPUTS)}")
-    given = {name: dump[name] for name in INPUTS if name in dump}
+    given = read_inputs(model, dump, input_names(dump))
     if {"input_ids", "inputs_embeds"} <= given.keys():
         raise InputError("input_ids and inputs_embeds: give one or the other")
     case = plan_case(model, given)
@@ -149,7 +158,8 @@ def stream_trace(
     if state is None:
         state, first = State(), 0
     else:
-        yield from ((n, dump[n]) for n in dump if n not in INPUTS and table[n].unit < first)
+        earlier = (n for n in dump if n in table and n not in INPUTS and table[n].unit < first)
+        yield from ((name, dump[name]) for name in earlier)
 
     for index in progress(range(first, max(tap.unit for tap in wanted) + 1), "tracing"):
         if not runs[units[index].half]:

@@ -43,7 +43,7 @@ SUBSETS = {
 
 @pytest.mark.parametrize("subset", SUBSETS)
 def test_a_flip_within_round_off_is_followed_and_counted(subset):
-    golden, dump = _choosing_the_runner_up(1e-7)
+    golden, dump = _choosing_the_runner_up(5e-7)
     report = kimi_ref.diff(golden, SUBSETS[subset](dump), diagnose=False)
     assert (report.verdict, report.flips) == ("pass", 1), report
 

@@ -154,11 +154,18 @@ def _matmuls_in(rounding, port, weights=False):
             linear.weight = torch.nn.Parameter(rounding(linear.weight.detach()), False)
 
 
+def _experts_in(rounding, port):
+    for layer in port.decoder.layers[1:]:
+        change_arguments(layer.mlp.experts.linear, rounding)
+
+
 ON_PURPOSE = {
     "fp8-kv-cache": partial(_cache_in, _fp8),
     "fp16-kv-cache": partial(_cache_in, lambda x: x.half().float()),
     "fp8-activations": partial(_matmuls_in, _fp8),
     "int8-activations": partial(_matmuls_in, _int8),
+    "fp8-expert-activations": partial(_experts_in, _fp8),
+    "int8-expert-activations": partial(_experts_in, _int8),
     "tf32": partial(_matmuls_in, to_tf32, weights=True),
 }
 

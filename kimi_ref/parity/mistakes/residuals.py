@@ -19,6 +19,7 @@ from kimi_ref.parity.edits import (
 )
 from kimi_ref.parity.mistakes.catalogue import Constant, Site, mistake
 from kimi_ref.text.decoder import Layer
+from kimi_ref.weights.part import layer_of
 
 MIX = "_mix$"
 UNSCALED = Constant(lambda site: 1.0, (0.5,))
@@ -124,7 +125,18 @@ def mix_without_embedding(site: Site) -> None:
     change_arguments(site.module, lambda blocks: blocks[1:])
 
 
-@mistake(Op, "Do not use the last block's slot as scratch space: it is still read.", path=MIX)
+def _stack_is_full(site: Site) -> bool:
+    text, layer = site.config.text, layer_of(site.path)
+    last = (text.layers - 1) - (text.layers - 1) % (text.block_size or 1)
+    return layer is None or layer > last or (layer == last and site.path.endswith("mlp_mix"))
+
+
+@mistake(
+    Op,
+    "Do not use the last block's slot as scratch space: it is still read.",
+    path=MIX,
+    when=_stack_is_full,
+)
 def mix_last_block_overwritten(site: Site) -> None:
     wrap(site.module, lambda mix, blocks, running, *w: mix((*blocks[:-1], running), running, *w))
 
