@@ -68,9 +68,8 @@ def print_tables(outcomes: list[Outcome]) -> None:
     idle = {o.mistake for o in outcomes if o.mistake} - {o.mistake for o in faulty}
     print("\nChanged nothing on these weights and inputs:", ", ".join(sorted(idle)) or "none")
     if used := sorted(o.budget_used for o in honest):
-        print(
-            f"Honest runs' share of the budget: median {used[len(used) // 2]:.2f}, most {used[-1]:.2f}"
-        )
+        median = used[len(used) // 2]
+        print(f"Honest runs' share of the budget: median {median:.2f}, most {used[-1]:.2f}")
 
 
 def _honest(*job) -> list[Outcome]:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -11,10 +12,12 @@ from torch import Tensor
 from kimi_ref.errors import InputError
 from kimi_ref.limits import check_limit
 from kimi_ref.model import Kimi
-from kimi_ref.parity.dumps import Dump
 from kimi_ref.text.layout import Layout
 from kimi_ref.text.prompt import Prompt
 from kimi_ref.vision.geometry import checked_grids, token_counts
+
+if TYPE_CHECKING:  # the readers need this module's names
+    from kimi_ref.parity.dumps import Dump
 
 # Each input with its number of axes. A missing leading axis is a batch of one.
 INPUTS = {
@@ -61,7 +64,7 @@ def input_names(dump: Mapping[str, Tensor]) -> dict[str, str]:
     return aliased | {name: name for name in INPUTS if name in dump}
 
 
-def read_inputs(model: Kimi, dump: Dump, names: Mapping[str, str]) -> dict[str, Tensor]:
+def read_inputs(model: Kimi, dump: "Dump", names: Mapping[str, str]) -> dict[str, Tensor]:
     """Sizes are checked first, since a small compressed file may unpack to any size."""
     side = model.config.vision.patch_size if model.config.vision else 1
     rows = {"pixel_values": 3 * side * side, "inputs_embeds": model.config.text.width}
