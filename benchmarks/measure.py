@@ -4,6 +4,7 @@ With one thread the clock is CPU time, which other work on the machine disturbs 
 it is wall time. `OMP_NUM_THREADS` sets the count.
 """
 
+import gc
 import multiprocessing
 import re
 import time
@@ -83,7 +84,8 @@ def in_fresh_process(work: Callable[..., Any], *args: Any) -> Cost:
 
 @torch.no_grad()
 def tensor_peak(work: Callable[[], Any]) -> int:
-    """The most bytes that torch's allocator held at once for this work, kernels' scratch included."""
+    """The most bytes that torch held at once for this work, with its kernels' scratch space."""
+    gc.collect()  # or earlier garbage, freed meanwhile, would be subtracted
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
         work()
     events = [e for e in profile.kineto_results.events() if e.name() == "[memory]"]
