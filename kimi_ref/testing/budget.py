@@ -56,6 +56,8 @@ class Budget:
                 for name, x in self.honest.items()
                 if is_real(x)
             }
+            if not (self.cotangents and self.mechanism.differentiable):
+                raise InputError("backward: this function has no gradient")
             self.honest = self.call.run(self.mechanism.golden, self.mechanism, self.cotangents)
         self.expected = self.call.run_in_float64(
             self.mechanism.golden, self.mechanism, self.cotangents
@@ -90,7 +92,6 @@ class Budget:
             # What the golden function leaves in float32, a kernel may round to its own precision.
             if self.honest[name].dtype != results[name].dtype == self.precision:
                 floors[name] += torch.finfo(self.precision).eps / 2 * norms[name]
-                floors[name] += _underflow(self.precision) * self._root_width(name)
         worst = {name: torch.zeros_like(norm) for name, norm in norms.items()}
         for run, pooled in self._honest_runs():
             for name, norm in norms.items():
@@ -101,19 +102,17 @@ class Budget:
                 worst[name] = worst[name].maximum(error)
             yield {name: MULTIPLE * worst[name] + floors[name] for name in norms}
 
-    def _root_width(self, name: str) -> float:
-        return self.rows(self.expected[name]).shape[-1] ** 0.5
-
     def _floor(self, name: str, norms: dict[str, Tensor]) -> Tensor:
         dtype, size = self.honest[name].dtype, norms[name]
-        root_width = self._root_width(name)
+        root_width = self.rows(self.expected[name]).shape[-1] ** 0.5
         if name.startswith(GRADIENT):
             # Where a gradient cancels to zero, kernels leave round-off of the others' size.
             largest = max(float(x.max()) for n, x in norms.items() if n.startswith(GRADIENT))
             dtype, size = self.precision, torch.full_like(size, largest)
         if self.mechanism.logarithmic:
             size = size + root_width
-        return rounding(dtype, self.tf32) * size + _underflow(dtype) * root_width
+        underflow = max(_underflow(dtype), _underflow(self.precision))
+        return rounding(dtype, self.tf32) * size + underflow * root_width
 
     def _honest_runs(self) -> Iterator[tuple[dict[str, Tensor], bool]]:
         yield self.honest, True

@@ -145,7 +145,8 @@ def _check_values(results: dict[str, Tensor], budget: Budget) -> list[str]:
                 for name, error in zeros.items()
                 if error.any() and (error <= allowed[name]).all() and not name.startswith(GRADIENT)
             ]
-        if runs > 4 and shares[wrong[0]].max() > 100:  # no further run will explain that
+        worst = shares[wrong[0]].max()
+        if worst.isinf() or (runs >= 8 and worst > 8):  # no further run will explain that
             break
     raise _mismatch(wrong[0], results[wrong[0]], allowed[wrong[0]], budget)
 

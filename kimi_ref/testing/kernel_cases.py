@@ -4,8 +4,9 @@ Only sizes, switches and one seed are drawn. The tensors follow from those, so a
 in few steps and can be replayed from one line.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -19,7 +20,7 @@ from kimi_ref.testing.mechanisms.base import Draw
 from kimi_ref.weights.loader import DTYPES
 
 LAYOUTS = ("contiguous", "sliced", "transposed")
-_SHARED = {"layout": ("contiguous", *LAYOUTS), "data": range(2**16)}
+_SHARED: dict[str, Sequence[Any]] = {"layout": ("contiguous", *LAYOUTS), "data": range(2**16)}
 
 
 @dataclass(frozen=True)
@@ -59,10 +60,8 @@ def choices(mechanism: str) -> dict[str, list[Any]]:
     return {name: list(dict.fromkeys(values)) for name, values in drawn.items()}
 
 
-def _pinned(name: str, pin: Any, usual: Any) -> st.SearchStrategy[Any]:
-    if isinstance(pin, st.SearchStrategy):
-        return pin
-    values = list(pin) if isinstance(pin, list | range) else [pin]
+def _pinned(name: str, pin: Any, usual: Sequence[Any]) -> Sequence[Any]:
+    values = pin if isinstance(pin, list | range) else [pin]
     if not values:
         raise InputError(f"{name}: no values to draw from")
     first = usual[0]
@@ -77,7 +76,23 @@ def _pinned(name: str, pin: Any, usual: Any) -> st.SearchStrategy[Any]:
             valid, expected = value in usual or isinstance(value, kinds), f"the like of {usual[-1]}"
         if not valid:
             raise InputError(f"{name}: expected {expected}, or a list of such; got {value!r}")
-    return st.sampled_from(values)
+    return values
+
+
+def pools(
+    mechanism: str, dtype: torch.dtype, device: str | torch.device, pins: Mapping[str, Any]
+) -> dict[str, Sequence[Any]]:
+    """The values to draw each choice from, simplest first."""
+    usual = {**get_mechanism(mechanism).choices, **_SHARED}
+    if dtype not in DTYPES:
+        raise InputError(f"dtype: expected one of {', '.join(map(str, DTYPES))}, got {dtype!r}")
+    try:
+        torch.zeros(1, device=device).cpu()
+    except (RuntimeError, AssertionError) as error:
+        raise InputError(f"device: {device!r} cannot be used: {error}") from error
+    if unknown := sorted(pins.keys() - usual.keys()):
+        raise InputError(f"{unknown[0]}: not drawn for {mechanism}; there are {', '.join(usual)}")
+    return usual | {name: _pinned(name, pin, usual[name]) for name, pin in pins.items()}
 
 
 def cases(
@@ -88,20 +103,7 @@ def cases(
     **pins: Any,
 ) -> st.SearchStrategy[KernelCase]:
     """Inputs of a mechanism. Each of its `choices` can be pinned to a value, or restricted to a
-    list, a range or a strategy."""
-    usual = {**get_mechanism(mechanism).choices, **_SHARED}
-    if dtype not in DTYPES:
-        raise InputError(f"dtype: expected one of {', '.join(map(str, DTYPES))}, got {dtype!r}")
-    try:
-        torch.zeros(1, device=device).cpu()
-    except (RuntimeError, AssertionError) as error:
-        raise InputError(f"device: {device!r} cannot be used: {error}") from error
-    if unknown := sorted(pins.keys() - usual.keys()):
-        raise InputError(f"{unknown[0]}: not drawn for {mechanism}; there are {', '.join(usual)}")
-    drawn = [
-        _pinned(name, pins[name], values) if name in pins else st.sampled_from(values)
-        for name, values in usual.items()
-    ]
-    return st.tuples(*drawn).map(
-        lambda values: KernelCase(mechanism, dtype, device, dict(zip(usual, values, strict=True)))
-    )
+    list or a range."""
+    drawn = pools(mechanism, dtype, device, pins)
+    values = st.tuples(*map(st.sampled_from, drawn.values())).map(partial(zip, drawn))
+    return values.map(lambda pairs: KernelCase(mechanism, dtype, device, dict(pairs)))

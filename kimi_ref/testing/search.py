@@ -1,18 +1,22 @@
 """`check_kernel`: search a mechanism's inputs for the smallest case that a kernel gets wrong."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from itertools import takewhile
 from random import Random
 from typing import Any
 
 import torch
-from hypothesis import HealthCheck, Phase, Verbosity, find, settings
-from hypothesis.errors import NoSuchExample
 
 from kimi_ref.errors import InputError
 from kimi_ref.testing.calls import KernelMismatch
 from kimi_ref.testing.compare import judge
-from kimi_ref.testing.kernel_cases import KernelCase, cases
+from kimi_ref.testing.kernel_cases import KernelCase, pools
 from kimi_ref.testing.mechanisms import as_mechanism
+
+Pools = Mapping[str, Sequence[Any]]
+SCANNED = 130  # of a choice's simplest values are each tried, and of the others a few
 
 
 def check_kernel(
@@ -35,7 +39,7 @@ def check_kernel(
         backward: also judge the gradient of every float input.
         tf32: the kernel multiplies float32 in TF32 on purpose.
         ignore: results that the kernel does not give, such as "state" or "gradient of state".
-        pins: a value, list, range or strategy for any of `choices(mechanism)`, such as
+        pins: a value, list or range for any of `choices(mechanism)`, such as
             `key_dim=128, tokens=[64, 128], packed=False`.
     """
     __tracebackhide__ = True
@@ -43,51 +47,69 @@ def check_kernel(
         raise InputError(f"kernel: expected a function, got {kernel!r}")
     if examples < 1:
         raise InputError(f"examples: expected at least 1, got {examples}")
-    strategy = cases(mechanism, dtype=dtype, device=device, **pins)
-    golden = as_mechanism(mechanism, ignore)
+    drawn, golden = pools(mechanism, dtype, device, pins), as_mechanism(mechanism, ignore)
     passed: dict[str, KernelCase] = {}
-    failed: dict[str, KernelMismatch] = {}
-    telling: set[str] = set()
+    blind: list[list[str]] = []
+    failures: list[KernelMismatch] = []
 
     def fails(case: KernelCase) -> bool:
-        # A case runs once, so a kernel that fails only now and then still shrinks.
-        if (key := str(case)) not in passed and key not in failed:
-            try:
-                if not judge(kernel, golden, case.args, {}, backward, tf32):
-                    telling.add(key)
-                passed[key] = case
-            except KernelMismatch as mismatch:
-                failed[key] = mismatch
-            except torch.AcceleratorError:  # after an illegal access, a GPU refuses all work
-                if not failed:
-                    raise
-        return key in failed
+        if str(case) in passed:
+            return False
+        try:
+            blind.append(judge(kernel, golden, case.args, {}, backward, tf32))
+        except KernelMismatch as mismatch:
+            mismatch.case = case
+            failures.append(mismatch)
+            return True
+        passed[str(case)] = case
+        return False
 
-    search = settings(
-        max_examples=examples,
-        phases=(Phase.generate, Phase.shrink),
-        derandomize=False,
-        database=None,
-        deadline=None,
-        suppress_health_check=list(HealthCheck),
-        verbosity=Verbosity.quiet,
-    )
-    try:
-        case = find(strategy, fails, settings=search, random=Random(seed))
-    except NoSuchExample:
-        if telling:
-            return list(passed.values())
+    random = Random(seed)
+    for _ in range(examples):
+        values = {name: random.choice(pool) for name, pool in drawn.items()}
+        if fails(case := KernelCase(mechanism, dtype, device, values)):
+            with suppress(torch.AcceleratorError):  # after an illegal access, a GPU takes no work
+                _shrink(case, drawn, fails)
+            options = {"backward": backward, "tf32": tf32, "ignore": sorted(golden.ignored)}
+            raise _with_replay(failures[-1], options)
+    if all(blind):
         raise KernelMismatch(
-            f"inconclusive: with these pins, round-off in {dtype} could hide a whole result."
-        ) from None
-    found = failed[str(case)]
-    options = {"backward": backward, "tf32": tf32, "ignore": sorted(golden.ignored)}
+            f"inconclusive: with these pins, round-off in {dtype} could hide all of {blind[0][0]}."
+        )
+    return list(passed.values())
+
+
+def _shrink(case: KernelCase, drawn: Pools, fails: Callable[[KernelCase], bool]) -> None:
+    """Simplify one choice at a time until none can be. The last case to fail is the smallest.
+
+    Hypothesis's own shrinker meets far more failing cases, and each of those costs a full budget.
+    """
+    simplest = {name: values[0] for name, values in drawn.items()}
+    # Most faults hang on one choice, and small cases are quick to try.
+    leaps = [simplest, *(simplest | {name: case.choices[name]} for name in reversed(simplest))]
+    case = next(filter(fails, (replace(case, choices=leap) for leap in leaps)), case)
+    # Long scans come last, when the tensors are already small.
+    names = sorted(drawn.keys() - {"data"}, key=lambda name: (len(drawn[name]), name))
+    before = None
+    while case != before:
+        before = case
+        for name in names:
+            case = next(filter(fails, _simpler(case, name, drawn)), case)
+
+
+def _simpler(case: KernelCase, name: str, drawn: Pools) -> Iterator[KernelCase]:
+    values = list(takewhile(lambda value: value != case.choices[name], dict.fromkeys(drawn[name])))
+    # Other sizes give other numbers, which a rare fault may need a second try to meet.
+    seeds = [*drawn["data"][: 2 if len(values) < 16 else 0], case.choices["data"]]
+    for value in values[:SCANNED] + values[SCANNED :: len(values) // 16 + 1]:
+        for data in seeds:
+            yield replace(case, choices={**case.choices, name: value, "data": data})
+
+
+def _with_replay(mismatch: KernelMismatch, options: Mapping[str, Any]) -> KernelMismatch:
     flags = "".join(f", {name}={value}" for name, value in options.items() if value)
-    error = KernelMismatch(
-        f"{mechanism}: {found}\nThe smallest failing case, whose tensors are in this error's "
-        f"`case.args`:\n  check_kernel(kernel, {case}{flags})",
-        found.name,
-        found.row,
+    mismatch.args = (
+        f"{mismatch.case.mechanism}: {mismatch}\nThe smallest failing case, whose tensors are in "
+        f"this error's `case.args`:\n  check_kernel(kernel, {mismatch.case}{flags})",
     )
-    error.case = case
-    raise error from found.__cause__
+    return mismatch

@@ -138,6 +138,7 @@ def _vision_attention(d: Draw) -> tuple[Any, ...]:
 
 
 def _rope(d: Draw) -> tuple[Any, ...]:
+    d.require_multiple(2, "rope_dim")
     positions = d.first_position + torch.arange(d.tokens) + torch.arange(d.batch)[:, None]
     x = d.normal(d.batch, d.tokens, d.heads, d.rope_dim, times=d.amplitude)
     return x, positions, RELEASES[d.release].config.text.mla.rope

@@ -39,6 +39,11 @@ class Draw(SimpleNamespace):
         self.random = Random(self.data)
         self.generator = torch.Generator().manual_seed(self.data)
 
+    def require_multiple(self, step: int, *names: str) -> None:
+        for name in names:
+            if (size := getattr(self, name)) % step:
+                raise InputError(f"{name}: must be a multiple of {step}, got {size}")
+
     def normal(self, *shape: int, times: float = 1.0, dtype: torch.dtype | None = None) -> Tensor:
         values = torch.randn(shape, generator=self.generator, dtype=torch.float64, device="cpu")
         return (values * times).to(dtype or self.dtype)
@@ -59,8 +64,7 @@ class Draw(SimpleNamespace):
 
     def grids(self) -> tuple[Tensor, int]:
         """grid_thws and the patch count. The first item has the chosen sizes; none is larger."""
-        if self.rows % 2 or self.columns % 2:
-            raise InputError(f"rows, columns: must be even, got {self.rows} and {self.columns}")
+        self.require_multiple(2, "rows", "columns")
         pick = self.random.randint
         grids = [[self.frames, self.rows, self.columns]] + [
             [pick(1, self.frames), 2 * pick(1, self.rows // 2), 2 * pick(1, self.columns // 2)]
@@ -106,5 +110,6 @@ class Mechanism:
     rounded: Callable[..., Any] | None = None
     judged_rows: Callable[..., Tensor | None] | None = None  # of the first output
     each_element: bool = False  # is a row of its own
+    differentiable: bool = True
     logarithmic: bool = False  # so that round-off near zero is absolute
     ignored: frozenset[str] = frozenset()  # results that the user's kernel does not give

@@ -84,6 +84,7 @@ def _with_rounded_angles(
 
 
 def _patch_embed(d: Draw) -> tuple[Any, ...]:
+    d.require_multiple(2, "width")
     grids, patches = d.grids()
     shape = (3, d.patch_size, d.patch_size)
     return (
