@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor
 
@@ -16,6 +17,8 @@ FAR = 0.3  # 4-bit rounding gives 0.08 to 0.2, and values in the wrong places 1.
 RUINED = 0.5
 SIXTEEN_BITS = 0.005  # bfloat16 moves a value by at most 0.0039 of itself
 EIGHT_BITS = 0.07  # FP8 by at most 0.0625
+_GROUP = 32  # the fewest values that usually share a scale
+_UNRELATED = "unrelated to the source: re-initialised, or another tensor"
 
 
 class Comparison(NamedTuple):
@@ -39,64 +42,82 @@ def _strays(port: Tensor, source: Tensor) -> Tensor:
     return (error > 0.35 * largest) & (error > 5 * error.square().mean().sqrt()) & ~clipped
 
 
+def _least_factor(source: Tensor) -> float:
+    """Requantising 4-bit levels on a slightly different grid can stretch them all alike."""
+    group = source.flatten()[:_GROUP]
+    return 0.15 if len(group) == _GROUP and len(group.unique()) <= 16 else SIXTEEN_BITS
+
+
+def _rescaled(port: Tensor, source: Tensor) -> Tensor:
+    """Values in runs that share one wrong factor, as a block with another's scale does."""
+    ratio = port / source
+    alike = (ratio.diff().abs() < 0.01 * ratio[:, 1:].abs()) & (source.abs().diff() != 0)
+    alike &= (ratio[:, 1:] - 1).abs() > 0.02 + _least_factor(source)
+    groups = F.pad(alike, (1, -source.shape[1] % _GROUP)).unflatten(1, (-1, _GROUP))
+    in_rows = (groups & (groups.sum(2, keepdim=True) >= _GROUP // 2)).flatten(1)
+    in_columns = groups.flatten(1) & (groups.flatten(1).sum(0) > max(_GROUP, len(source) // 2))
+    return in_rows | in_columns
+
+
 def _vector_fault(port: Tensor, source: Tensor) -> str | None:
-    """Norms sit near 1, so another norm is near too. Vectors seldom get fewer than 8 bits."""
+    """Norms sit near 1, so another norm is near too: their spread is the measure."""
     error = (port - source).abs()
-    if (error <= 2 * SIXTEEN_BITS * source.abs()).all() or distance(port, source) < SIXTEEN_BITS:
+    close = error <= 2 * SIXTEEN_BITS * source.abs()
+    if close.all() or distance(port, source) < SIXTEEN_BITS:
         return None
     if error.norm() > RUINED * (source - source.mean()).norm():
-        return "unrelated to the source: re-initialised, or another tensor"
-    keeps_order = (port[source.argsort()].diff() >= 0).all() and len(port.unique()) < len(
-        source.unique()
-    )
-    if error.max() > EIGHT_BITS * source.abs().max() and not keeps_order:
+        return _UNRELATED
+    if error.max() > (EIGHT_BITS if close.double().mean() > 0.9 else FAR) * source.abs().max():
         return f"element {int(error.argmax())} is too far off for rounding"
     return None
 
 
+def _local_fault(port: Tensor, source: Tensor, first_row: int) -> str | None:
+    if port.ndim == 1:
+        return _vector_fault(port, source)
+    for find, what in (_rescaled, "wrongly scaled"), (_strays, "too far off for rounding"):
+        if (found := find(port.flatten(1), source.flatten(1))).any():
+            row, column = divmod(int(found.byte().argmax()), found.shape[1])
+            return f"{what} in places, from about row {first_row + row}, column {column}"
+    return None
+
+
+def _systematic_fault(sums: Tensor, count: int, least: float) -> str | None:
+    """A factor or an offset that explains most of the error."""
+    energy, squared, along, offset, mean = (sums / count).tolist()
+    if not energy:
+        return None
+    size, drift = math.sqrt(energy), along / energy
+    # What either explains, and what it leaves, as shares of the source's size.
+    part = max(abs(offset) / size, abs(drift))
+    rest = math.sqrt(max(squared / energy - part**2, 0))
+    if part <= least + 1.5 * rest or (count < 16 and rest > SIXTEEN_BITS * part):
+        return None
+    if part == abs(drift):
+        return f"the source times {1 + drift:.4g}" if rest < FAR * abs(1 + drift) else None
+    spread = math.sqrt(max(1 - mean**2 / energy, 0))
+    return f"the source plus about {offset:.4g}" if rest <= FAR * spread else None
+
+
 def compare(blocks: Iterable[tuple[Tensor, Tensor]]) -> Comparison:
     """`blocks` gives the port's and the source's rows, in float64, a run at a time."""
-    sums, peak_error, peak = torch.zeros(4, dtype=torch.float64), 0.0, 0.0
+    sums, peak_error, peak, least = torch.zeros(5, dtype=torch.float64), 0.0, 0.0, 0.0
     count, row, local = 0, 0, None
     for port, source in blocks:
-        if not (port.isfinite() | (port == source)).all():
+        if not port.isfinite().all():
             return Comparison(1.0, "holds NaN or infinity")
-        error = (port - source).nan_to_num(0)
-        if error.any():
-            products = error.square(), error * source, error
-            sums[1:] += torch.stack([product.nansum() for product in products])
-            peak_error = max(peak_error, float(error.abs().max()))
-            if port.ndim == 1:
-                local = local or _vector_fault(port, source)
-            elif not local and (strays := _strays(port.flatten(1), source.flatten(1))).any():
-                at, column = strays.nonzero()[0].tolist()
-                local = (
-                    f"too far off for rounding in places, first at row {row + at}, column {column}"
-                )
-        sums[0] += source.square().nansum()
-        count, row, peak = (
-            count + port.numel(),
-            row + len(port),
-            max(peak, float(source.abs().max())),
-        )
-    energy, squared, along, total = sums.tolist()
-    far, drift, mean = (
-        _ratio(math.sqrt(squared), math.sqrt(energy)),
-        along / (energy or 1),
-        total / count,
-    )
-    left_by_factor = math.sqrt(max(far * far - drift * drift, 0))
-    left_by_offset = math.sqrt(max(squared / count - mean * mean, 0))
-    if count >= 16 or min(left_by_factor, left_by_offset) < SIXTEEN_BITS * far:
-        if abs(drift) > SIXTEEN_BITS + 1.5 * left_by_factor and left_by_factor < FAR * abs(
-            1 + drift
-        ):
-            return Comparison(far, f"the source times {1 + drift:.4g}")
-        if abs(mean) > SIXTEEN_BITS * math.sqrt(energy / count) + 1.5 * left_by_offset:
-            return Comparison(far, f"the source plus about {mean:.4g}")
+        source = source.nan_to_num(0, 0, 0)
+        error = port - source
+        terms = source.square(), error.square(), error * source, error, source
+        sums += torch.stack([term.sum() for term in terms])
+        if largest := float(error.abs().max()):
+            local, least = local or _local_fault(port, source, row), _least_factor(source)
+        peak_error, peak = max(peak_error, largest), max(peak, float(source.abs().max()))
+        count, row = count + port.numel(), row + len(port)
+    far = _ratio(math.sqrt(sums[1]), math.sqrt(sums[0]))
     if far > RUINED or (far > FAR and peak_error > FAR * peak):
-        return Comparison(far, "unrelated to the source: re-initialised, or another tensor")
-    return Comparison(far, local)
+        local = local or _UNRELATED
+    return Comparison(far, _systematic_fault(sums, count, least) or local)
 
 
 def _reorderings(source: Tensor) -> Iterator[tuple[str, Tensor]]:
@@ -123,7 +144,7 @@ def _rows_are_permuted(port: Tensor, source: Tensor) -> bool:
 def explain(port: Tensor, source: Tensor) -> str | None:
     """A slip that turns `source` into `port`, if a known one does."""
     if port.numel() > 1 and (port == port.flatten()[0]).all():
-        return f"every value is {float(port.flatten()[0]):.4g}: re-initialised, or never loaded"
+        return f"every value is {float(port.flatten()[0]):z.4g}: re-initialised, or never loaded"
     near = min(FAR, distance(port, source) / 3)
     if port.ndim == 1:
         return (

@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from kimi_ref.presets import RELEASES
+from kimi_ref.presets import RELEASES, Storage
 from kimi_ref.weights.accounting import find_problems
 from kimi_ref.weights.checkpoint import is_there, readable_size
 from kimi_ref.weights.folder import Folder
@@ -60,7 +60,8 @@ class Inspection:
 
 
 def _narrowed(weights: Weights, release: str) -> Iterator[tuple[str, str, str]]:
-    kept = RELEASES[release].storage.float32
+    # A backend may round what else K3 stores in float32.
+    kept = tuple(set(RELEASES[release].storage.float32) & set(Storage.float32))
     for name, header in weights.source.headers.items():
         if header.dtype in ("BF16", "F16") and name.endswith(kept):
             yield "narrowed", name, f"is {header.dtype}, where the release has F32"

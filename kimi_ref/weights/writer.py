@@ -61,7 +61,7 @@ def write_checkpoint(
         "float32" if decoded else "bfloat16",
     )
     total = sum(map(stored_bytes, table.values()))
-    shards = _plan_shards(table, shard_bytes) if total > shard_bytes else {SINGLE: table}
+    shards = plan_shards(table, shard_bytes) if total > shard_bytes else {SINGLE: table}
     with staged(folder) as scratch:
         scratch.mkdir()
         if total > (free := shutil.disk_usage(scratch).free):
@@ -76,11 +76,15 @@ def write_checkpoint(
                 for weight in progress(list(_by_weight(headers)), shard)
                 for block in _stored_blocks(model, weight, table, storage)
             )
-            _write_shard(scratch / shard, headers, blocks)
+            write_shard(scratch / shard, headers, blocks)
         if total > shard_bytes:
-            weight_map = {name: shard for shard, headers in shards.items() for name in headers}
-            index = {"metadata": {"total_size": total}, "weight_map": weight_map}
-            (scratch / INDEX).write_text(json.dumps(index, indent=2) + "\n")
+            write_index(scratch, shards, total)
+
+
+def write_index(folder: Path, shards: Mapping[str, Table], total: int) -> None:
+    weight_map = {name: shard for shard, headers in shards.items() for name in headers}
+    index = {"metadata": {"total_size": total}, "weight_map": weight_map}
+    (folder / INDEX).write_text(json.dumps(index, indent=2) + "\n")
 
 
 def _by_weight(table: Table) -> dict[str, dict[str, Header]]:
@@ -90,7 +94,7 @@ def _by_weight(table: Table) -> dict[str, dict[str, Header]]:
     return weights
 
 
-def _plan_shards(table: Table, limit: int) -> dict[str, Table]:
+def plan_shards(table: Table, limit: int) -> dict[str, Table]:
     shards: list[dict[str, Header]] = []
     weights = _by_weight(table)
     for _, group in groupby(weights, lambda name: (is_vision(name), layer_of(name))):
@@ -135,7 +139,7 @@ def _stored_blocks(
         yield name, torch.zeros(math.prod(parts[name].shape) - shape[0])
 
 
-def _write_shard(path: Path, headers: Table, blocks: Iterable[tuple[str, Tensor]]) -> None:
+def write_shard(path: Path, headers: Table, blocks: Iterable[tuple[str, Tensor]]) -> None:
     """Safetensors' own writer wants every tensor in memory at once."""
     entries: dict[str, object] = {"__metadata__": {"format": "pt"}}
     offsets, end = {}, 0
@@ -147,6 +151,7 @@ def _write_shard(path: Path, headers: Table, blocks: Iterable[tuple[str, Tensor]
     text += b" " * (-len(text) % 8)
     with path.open("wb") as file:
         start = file.write(len(text).to_bytes(8, "little") + text)
+        file.truncate(start + end)
         for name, block in blocks:
             values = block.to(STORED_DTYPES[headers[name].dtype]).contiguous().flatten()
             file.seek(start + offsets[name])

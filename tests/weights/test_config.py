@@ -1,0 +1,214 @@
+import json
+from dataclasses import replace
+from operator import attrgetter
+
+import pytest
+from hypothesis import given
+
+from kimi_ref import InputError
+from kimi_ref.presets import PRESETS, RELEASES
+from kimi_ref.settings import apply_settings, replace_field
+from kimi_ref.testing import configs
+from kimi_ref.weights.config_json import parse_config, release_of
+from kimi_ref.weights.formats import Blocking
+from kimi_ref.weights.quantisation import parse_blocking
+from kimi_ref.weights.writer import config_document
+from tests.weights.edits import ABSENT, changed
+
+KDA, VISION = "text_config.linear_attn_config.", "vision_config."
+GROUP = "text_config.quantization_config.config_groups.group_0."
+
+
+@pytest.mark.parametrize("name", [name for name in RELEASES if name != "kimi-vl"])
+def test_released_configs_equal_their_presets(released, name):
+    preset = RELEASES[name]
+    document = json.loads((released / f"{preset.repo.split('/')[1]}.config.json").read_text())
+    assert parse_config(document) == preset.config
+    assert (release_of(document), parse_blocking(document)) == (preset, Blocking())
+
+
+@pytest.mark.parametrize("name", PRESETS)
+def test_presets_are_written_as_their_own_release(name):
+    preset = PRESETS[name]
+    document = json.loads(json.dumps(config_document(preset.config, preset.storage.quantisation)))
+    assert parse_config(document) == preset.config
+    assert (document["model_type"], parse_blocking(document)) == (preset.model_type, Blocking())
+
+
+@given(configs())
+def test_drawn_configs_survive_json(config):
+    assert parse_config(json.loads(json.dumps(config_document(config)))) == config
+
+
+def test_settings_are_not_written_and_other_departures_are_refused():
+    config = PRESETS["kimi-k3-tiny"].config
+    assert config_document(apply_settings(config, {"latent_eps": 1e-5})) == config_document(config)
+    with pytest.raises(InputError, match=r"cannot express its text\.moe_layers"):
+        config_document(replace_field(config, "text.moe_layers", (1, 2, 4)))
+
+
+def leaves(document, prefix=""):
+    for key, value in document.items():
+        if isinstance(value, dict):
+            yield from leaves(value, f"{prefix}{key}.")
+        else:
+            yield prefix + key
+
+
+# Without one of these the spec gives a default, and the tensors that are stored contradict it.
+SHOWN_BY_TENSORS = [
+    *("attn_res_block_size", "latent_moe_use_norm", "routed_expert_hidden_size"),
+    *("mla_use_output_gate", "use_full_rank_gate", "qkv_hidden_size", "norm_type"),
+    *("attn_bias", "linear_bias", "patch_embed_proj_bias"),
+]
+YARN_DEFAULTS = ["beta_fast", "mscale_all_dim"]
+
+
+@pytest.mark.parametrize("name", RELEASES)
+def test_no_field_that_changes_the_maths_can_go_missing_unnoticed(name):
+    config = PRESETS[f"{name}-tiny"].config
+    document, silent = config_document(config), []
+    for path in leaves(document):
+        key = path.rpartition(".")[2]
+        try:
+            if parse_config(changed(document, {path: ABSENT})) != config:
+                silent.append(key)
+        except InputError as error:
+            assert f"config.json: {path}: missing" in str(error)
+    assert set(silent) <= {*SHOWN_BY_TENSORS, *YARN_DEFAULTS}
+
+
+@pytest.mark.parametrize("junk", [None, "7", -1, 0, 1.5, 1e400, [], [0], {}, True, 2**70])
+def test_any_value_in_any_field_is_read_or_refused(junk):
+    for name in ("kimi-k3.1-tiny", "kimi-k2-tiny"):
+        preset = PRESETS[name]
+        document = config_document(preset.config, preset.storage.quantisation)
+        refused = 0
+        for path in leaves(document):
+            try:
+                parse_config(damaged := changed(document, {path: junk}))
+                parse_blocking(damaged)
+            except InputError:
+                refused += 1
+        assert refused > 10
+
+
+@pytest.mark.parametrize(
+    ("release", "changes", "field", "value"),
+    [
+        ("kimi-k2", {"q_lora_rank": None}, "text.mla.q_rank", None),
+        ("kimi-k2", {"rope_scaling": None}, "text.mla.rope.yarn", None),
+        ("kimi-k2", {"rope_scaling.mscale": 0.7}, "text.mla.rope.yarn.mscale", 0.7),
+        ("kimi-k2", {"rope_scaling.beta_fast": ABSENT}, "text.mla.rope.yarn.beta_fast", 32),
+        ("kimi-k2", {"n_group": 2, "topk_group": 1}, "text.moe.groups", 2),
+        ("kimi-k2", {"n_shared_experts": None}, "text.moe.shared_experts", 0),
+        ("kimi-k2", {"n_routed_experts": None}, "text.moe_layers", ()),
+        ("kimi-k2", {"rms_norm_eps": 1e-3}, "text.mla.latent_eps", 1e-6),
+        ("kimi-linear", {"moe_layer_freq": 2}, "text.moe_layers", (2,)),
+        ("kimi-linear", {"first_k_dense_replace": 0}, "text.moe_layers", (0, 1, 2, 3)),
+        ("kimi-linear", {"num_hidden_layers": 2}, "text.kda_layers", (0, 1)),
+        ("kimi-linear", {"linear_attn_config": None}, "text.kda_layers", ()),
+        (
+            "kimi-linear",
+            {"linear_attn_config.gate_lower_bound": -3},
+            "text.kda.gate_lower_bound",
+            -3,
+        ),
+        ("kimi-k3", {f"{KDA}gate_lower_bound": None}, "text.kda.gate_lower_bound", None),
+        ("kimi-k3", {"text_config.activation_situ_linear_beta": None}, "text.gating.up_cap", None),
+        ("kimi-k3", {"text_config.rms_norm_eps": 1e-3}, "text.kda.norm_eps", 1e-3),
+        ("kimi-k3", {"text_config.rms_norm_eps": 1e-3}, "text.moe.norm_eps", 1e-3),
+        ("kimi-k3", {f"{VISION}init_pos_emb_width": 9}, "vision.table_size", (6, 9)),
+        ("kimi-k3", {f"{VISION}merge_kernel_size": [1, 3]}, "vision.merge_size", (1, 3)),
+        ("kimi-k3", {f"{VISION}norm_type": "layernorm"}, "vision.norm_eps", 1e-5),
+    ],
+)
+def test_other_settings_are_read(document, release, changes, field, value):
+    config = parse_config(changed(document(release), changes))
+    assert attrgetter(field)(config) == value
+    assert parse_config(config_document(config)) == config
+
+
+@pytest.mark.parametrize(
+    ("release", "changes"),
+    [
+        ("kimi-k2", {"model_type": "deepseek_v3", "hidden_size": 136.0, "something_new": [1]}),
+        ("kimi-k2", {"num_key_value_heads": 1, "topk_group": None, "attention_bias": None}),
+        ("kimi-linear", {"topk_method": "greedy", "rope_theta": None, "rope_scaling": {"a": 1}}),
+        ("kimi-k3", {f"{VISION}text_hidden_size": 7168, f"{VISION}mm_hidden_size": None}),
+    ],
+)
+def test_fields_that_moonshots_code_never_reads_are_harmless(document, release, changes):
+    assert parse_config(changed(document(release), changes)) == parse_config(document(release))
+
+
+@pytest.mark.parametrize(
+    ("release", "key", "value", "cause"),
+    [
+        ("kimi-k2", "model_type", "llama", "'llama' is not supported"),
+        ("kimi-k2", "hidden_act", "gelu", "'gelu' is not supported"),
+        ("kimi-k2", "topk_method", "greedy", "'greedy' is not supported"),
+        ("kimi-k2", "attention_bias", True, "not supported"),
+        ("kimi-k2", "rope_interleave", False, "not supported"),
+        ("kimi-k2", "rope_scaling.type", "linear", "'linear' is not supported"),
+        ("kimi-k2", "rope_scaling.attention_factor", 1.2, "not supported"),
+        ("kimi-k2", "qk_rope_head_dim", 7, "must be even"),
+        ("kimi-k2", "n_group", 3, "cannot choose 1 of 3 groups"),
+        ("kimi-k2", "num_experts_per_tok", 5, "cannot choose 5 of 4"),
+        ("kimi-k2", "rms_norm_eps", "1e-6", "expected a finite number"),
+        ("kimi-k3", f"{KDA}kda_layers", [0, 1, 2], "at least 1"),
+        ("kimi-k3", f"{KDA}kda_layers", [1, 2, 3, 4], "each of 1 to 5 once"),
+        ("kimi-k3", f"{KDA}gate_lower_bound", 5, "negative"),
+        ("kimi-k3", f"{VISION}activation_func", "relu", "'relu' is not supported"),
+        ("kimi-k3", f"{VISION}vt_num_attention_heads", 8, "multiple of 4"),
+        ("kimi-k2", "num_hidden_layers", 10**9, "over the limit"),
+        ("kimi-k2", "n_routed_experts", 10**6, "over the limit"),
+        ("kimi-k2", "vocab_size", 10**12, "over the limit"),
+        ("kimi-k2", "num_attention_heads", 2**20, "over the limit"),
+        ("kimi-k3", f"{KDA}num_heads", 2**20, "over the limit"),
+        ("kimi-k3", f"{VISION}patch_size", 2**20, "over the limit"),
+        ("kimi-k3", f"{VISION}merge_kernel_size", [1024, 1024], "over the limit"),
+    ],
+)
+def test_refusals_name_the_key_and_the_cause(document, release, key, value, cause):
+    with pytest.raises(InputError, match=f"config.json: {key}: .*{cause}"):
+        parse_config(changed(document(release), {key: value}))
+
+
+@pytest.mark.parametrize(
+    ("key", "value"), [("index_rope_dim", 64), ("index_topk_freq", 2), ("dsa_layers", [3, 4])]
+)
+def test_indexers_that_no_release_has_are_refused(key, value):
+    document = config_document(PRESETS["kimi-k3.1-tiny"].config)
+    with pytest.raises(InputError, match=key):
+        parse_config(changed(document, {f"text_config.dsa_config.{key}": value}))
+
+
+@pytest.mark.parametrize(
+    ("release", "changes", "name"),
+    [
+        ("kimi-k2", {"quantization_config": {"quant_method": "awq"}}, "awq"),
+        ("kimi-k2", {"quantization_config": {"quant_algo": "NVFP4"}}, "NVFP4"),
+        ("kimi-k2", {"quantization_config.fmt": "e5m2"}, "e5m2"),
+        ("kimi-k2", {"quantization_config.weight_block_size": None}, "fp8 without blocks"),
+        ("kimi-k3", {"quantization": {"bits": 4, "group_size": 64}}, "MLX"),
+        ("kimi-k3", {"quantization_config": {"quant_method": "gptq"}}, "gptq"),
+        ("kimi-k3", {"text_config.quantization_config.format": "nvfp4-pack-quantized"}, "nvfp4"),
+        ("kimi-k3", {f"{GROUP}format": "float-quantized"}, "float-quantized"),
+        ("kimi-k3", {f"{GROUP}weights.group_size": 16}, "group_size"),
+        ("kimi-k2.5", {f"{GROUP}weights.num_bits": 8}, "num_bits"),
+        ("kimi-k2.5", {f"{GROUP}weights.symmetric": False}, "symmetric"),
+        ("kimi-k2.5", {f"{GROUP}weights.actorder": "group"}, "actorder"),
+        ("kimi-k2.5", {"text_config.quantization_config.transform_config": {"a": 1}}, "transform"),
+    ],
+)
+def test_unsupported_quantisation_is_refused_by_name(document, release, changes, name):
+    with pytest.raises(InputError, match=f"{name}.* not supported"):
+        parse_blocking(changed(document(release), changes))
+
+
+def test_other_group_and_block_sizes_are_read(document):
+    int4 = changed(document("kimi-k2.5"), {f"{GROUP}weights.group_size": 128})
+    fp8 = changed(document("kimi-k2"), {"quantization_config.weight_block_size": [64, 32]})
+    assert parse_blocking(int4) == replace(Blocking(), group=128)
+    assert parse_blocking(fp8) == replace(Blocking(), block=(64, 32))
