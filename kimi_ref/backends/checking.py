@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -23,6 +23,7 @@ from kimi_ref.parity.honest import checked_declarations
 from kimi_ref.parity.inputs import INPUTS
 from kimi_ref.parity.judge import diff
 from kimi_ref.parity.precision import dtype_name, parse_dtype
+from kimi_ref.parity.terminal import grouped
 from kimi_ref.progress import progress
 
 EXAMPLES = 8
@@ -51,6 +52,7 @@ class _Trials:
             try:
                 with torch.no_grad():
                     taps = self.backend.run({name: x.clone() for name, x in inputs.items()})
+                taps = {name: torch.as_tensor(x).clone() for name, x in taps.items()}
             except InputError:
                 raise
             except Exception as error:  # each runtime has its own kinds
@@ -60,7 +62,7 @@ class _Trials:
                 dumped = inputs | taps
                 self.runs[shape] = self.judge(shape, dumped, diagnose=False)
             if self.runs[shape].verdict == "fail":
-                self.failing[shape] = {n: torch.as_tensor(x).clone() for n, x in dumped.items()}
+                self.failing[shape] = dumped
         return self.runs[shape]
 
     def judge(self, shape: Shape | None, dumped: Dumped, diagnose: bool) -> Run:
@@ -116,14 +118,16 @@ def _failures(trials: _Trials, runs: list[Run], shrink: bool) -> list[Run]:
     ]
 
 
-def _notes(runs: list[Run]) -> tuple[str, ...]:
-    firsts = [run.report.taps[0] for run in runs if run.report]
+def _notes(runs: list[Run]) -> Iterator[str]:
+    reports = [run.report for run in runs if run.report]
+    firsts = [report.taps[0] for report in reports]
     if firsts and all(tap.status == "fail" and UNRELATED < tap.error < 10 for tap in firsts):
-        return (
+        yield (
             "its outputs are unrelated to this model's from the first tap on. "
-            "Was it made from other weights? Check the source and its seed",
+            "Was it made from other weights? Check the source and its seed"
         )
-    return ()
+    if unread := {name: None for report in reports for name in report.unrecognised}:
+        yield f"not taps, so not judged: {', '.join(grouped(unread))}"
 
 
 def _name_map(names: Any) -> dict[str, str]:

@@ -93,6 +93,7 @@ def _without_one(shape: Shape) -> Iterator[Shape]:
         yield replace(shape, grids=(), stray_pad=False)
     yield replace(shape, stray_pad=False)
     yield replace(shape, steps=())
+    yield replace(shape, tokens=shape.tokens + sum(shape.steps), steps=())
     yield replace(shape, batch=1, padding=0, pad_right=False)
     yield replace(shape, padding=0, pad_right=False)
     for n in range(len(shape.grids) if len(shape.grids) > 1 else 0):

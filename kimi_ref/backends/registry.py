@@ -1,7 +1,10 @@
 """Finding a backend by its name or by the files that it runs, and opening it."""
 
 import os
+import sys
+from contextlib import suppress
 from dataclasses import replace
+from functools import cache
 from importlib.metadata import EntryPoint, PackageNotFoundError, entry_points, version
 from importlib.util import find_spec
 from pathlib import Path
@@ -25,19 +28,18 @@ BUILT_IN = {
 }
 
 
-def _entries() -> dict[str, EntryPoint]:
-    entries = {name: EntryPoint(name, f"{GROUP}.{home}", GROUP) for name, home in BUILT_IN.items()}
-    return entries | {e.name: e for e in entry_points(group=GROUP) if e.name not in entries}
-
-
 def backend_names() -> list[str]:
     """The built-in backends, then those that other packages register."""
-    return list(_entries())
+    return [*BUILT_IN, *sorted(entry_points(group=GROUP).names - BUILT_IN.keys())]
 
 
 def get_backend(name: str) -> type[Backend]:
     """A backend's class, whether or not the packages that it needs are installed."""
-    if (entry := _entries().get(name)) is None:
+    if name in BUILT_IN:
+        entry = EntryPoint(name, f"kimi_ref.backends.{BUILT_IN[name]}", GROUP)
+    elif name in (registered := entry_points(group=GROUP)).names:
+        entry = registered[name]
+    else:
         raise InputError(f"{name}: no such backend; there are {', '.join(backend_names())}")
     try:
         found = entry.load()
@@ -69,14 +71,18 @@ def missing_packages(backend: type[Backend]) -> str | None:
 def backends_for(path: Path) -> list[str]:
     """The backends that run this file, or files in this folder. Built-in ones have first claim."""
     suffixes = {file.suffix for file in (path.glob("[!.]*") if path.is_dir() else [path])}
+    if built_in := [name for name in BUILT_IN if suffixes & {*get_backend(name).suffixes}]:
+        return built_in
+    return [name for name, theirs in _registered_suffixes(tuple(sys.path)) if suffixes & theirs]
 
-    def claims(name: str) -> bool:
-        try:
-            return not suffixes.isdisjoint(get_backend(name).suffixes)
-        except InputError:  # another package's broken backend matters only when it is named
-            return False
 
-    return list(filter(claims, BUILT_IN)) or list(filter(claims, backend_names()))
+@cache  # by the import path, since looking for entry points reads every installed package
+def _registered_suffixes(_: tuple[str, ...]) -> list[tuple[str, set[str]]]:
+    found = []
+    for name in backend_names()[len(BUILT_IN) :]:
+        with suppress(InputError):  # a broken backend matters only when it is named
+            found.append((name, set(get_backend(name).suffixes)))
+    return found
 
 
 def resolve(target: str | os.PathLike[str], backend: str | None) -> tuple[str, Path | None]:
