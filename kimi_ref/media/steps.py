@@ -53,10 +53,13 @@ def to_levels(
 
 
 def normalise(levels: np.ndarray, config: MediaConfig) -> np.ndarray:
-    values = np.divide(levels, 255, dtype=np.float32)
-    values -= np.array(config.mean)
-    values *= 1 / np.array(config.std)
-    return values
+    """[H, W, 3] -> float32 [H, W, 3]"""
+    height, width, _ = levels.shape
+    # Whole rows at a time, since NumPy is slow along an axis of 3.
+    values = np.divide(levels.reshape(height, -1), 255, dtype=np.float32)
+    values -= np.tile(config.mean, width)
+    values *= 1 / np.tile(config.std, width)
+    return values.reshape(levels.shape)
 
 
 def to_patches(values: np.ndarray, config: MediaConfig) -> np.ndarray:

@@ -22,6 +22,12 @@ Grid = tuple[int, ...]
 CLIP = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
 
 
+class Resized(NamedTuple):
+    items: list[Item]
+    item: Item  # the chosen one
+    frames: list[Levels]
+
+
 @dataclass(frozen=True)
 class Recipe:
     """By default, what `preprocess` does."""
@@ -31,26 +37,35 @@ class Recipe:
     plan: Callable[[Footage, MediaConfig], list[Item]] = plan_items
     resize: Callable[[Image.Image, Size, MediaConfig], Levels] = to_levels
     pad: Callable[[Levels, MediaConfig], Levels] | None = None
-    channels: tuple[int, ...] = (0, 1, 2)
+    reversed_channels: bool = False
     cut: Callable[[np.ndarray, MediaConfig], np.ndarray] = to_patches
     transposed_grid: bool = False
 
-    def run(self, footage: Footage, number: int) -> tuple[list[Grid], np.ndarray]:
-        """The grids of all the footage's items, and the patches of one."""
+    def first_half(self) -> "Recipe":
+        """Only what bears on `resized`, so that recipes can share its result."""
+        config = replace(self.config, mean=(), std=())
+        return Recipe(config, self.upright, self.plan, self.resize)
+
+    def resized(self, footage: Footage, number: int) -> Resized:
         footage = _upright(footage) if self.upright else footage
-        items, patches = self.plan(footage, self.config), []
-        for item, image in pictures(footage, items[number:][:1] or items[-1:]):
-            with decoding(footage.name):
-                levels = self.resize(image, item.resized, self.config)
-            if self.pad:
-                levels = self.pad(levels[: item.resized[1], : item.resized[0]], self.config)
-            patches.append(
-                self.cut(normalise(levels[..., self.channels], self.config), self.config)
-            )
-        sides = [side // self.config.patch_size for side in levels.shape[:2]]
+        items = self.plan(footage, self.config)
+        item = items[min(number, len(items) - 1)]
+        with decoding(footage.name):
+            frames = [
+                self.resize(x, item.resized, self.config) for _, x in pictures(footage, [item])
+            ]
+        return Resized(items, item, frames)
+
+    def finish(self, resized: Resized) -> tuple[list[Grid], np.ndarray]:
+        """The grids of all the footage's items, and the patches of the chosen one."""
+        (items, item, frames), config = resized, self.config
+        if self.pad:
+            frames = [self.pad(x[: item.resized[1], : item.resized[0]], config) for x in frames]
+        frames = [x[..., ::-1] for x in frames] if self.reversed_channels else frames
+        sides = [side // config.patch_size for side in frames[0].shape[:2]]
         grids = [(i.grid[0], *(sides if i.resized == item.resized else i.grid[1:])) for i in items]
         grids = [(t, w, h) for t, h, w in grids] if self.transposed_grid else grids
-        return grids, np.concat(patches)
+        return grids, np.concat([self.cut(normalise(x, config), config) for x in frames])
 
 
 class Slip(NamedTuple):
@@ -189,7 +204,7 @@ def _padding_slips() -> Iterator[Slip]:
 
 
 def _value_slips(config: MediaConfig) -> Iterator[Slip]:
-    yield Slip("channels-bgr", "channels", "Order the channels RGB.", {"channels": (2, 1, 0)})
+    yield Slip("channels-bgr", "channels", "Order the channels RGB.", {"reversed_channels": True})
     fix = f"Divide by 255, subtract {list(config.mean)} and divide by {list(config.std)}."
     for name, mean, std in [
         ("normalised-as-clip", *CLIP),
@@ -216,11 +231,12 @@ def _order_slips() -> Iterator[Slip]:
     yield Slip("grid-width-first", "grid", fix, {"transposed_grid": True})
 
 
-def slips(config: MediaConfig) -> list[Slip]:
+def slips(config: MediaConfig, true_colour: bool) -> list[Slip]:
+    """An image that is RGB already gives no chance of a slip in its conversion."""
     sampling = "Sample frames evenly from the first to the last, rounding their count and places."
     return [
         Slip("exif-applied", "exif", "Ignore the EXIF orientation.", {"upright": True}),
-        *_alpha_slips(config),
+        *(() if true_colour else _alpha_slips(config)),
         *_resize_slips(config),
         *_padding_slips(),
         *_value_slips(config),

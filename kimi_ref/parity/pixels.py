@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import lru_cache, reduce
 from typing import Any, NamedTuple
 
 import torch
@@ -25,7 +26,8 @@ LEVEL = 1 / 255
 MARGIN = 1.5  # over the honest error, which keeps bfloat16's budget under one level
 SLACK = 3 * LEVEL  # in diagnosis alone: another library's rounding, sharpened by the filter
 MOST_SLIPS = 3
-LEADS = 2  # how many partial explanations are followed up
+LEADS = 2  # how many partial explanations are followed up, if
+PROGRESS = 0.9  # they leave less than this share of the error
 
 
 class PixelResult(NamedTuple):
@@ -77,14 +79,13 @@ class Given(NamedTuple):
 
 def _diagnose(footage: Footage, number: int, given: Given, config: MediaConfig) -> list[Slip]:
     """The fewest slips that together reproduce an item. Each round adds one to the best leads."""
-    golden_grids, golden = Recipe(config).run(footage, number)
+    resized = lru_cache(LEADS + 1)(lambda recipe: recipe.resized(footage, number))
+    golden_grids, golden = Recipe(config).finish(resized(Recipe(config).first_half()))
 
     def attempt(*chosen: Slip) -> Trial | None:
-        recipe = Recipe(config)
-        for slip in chosen:
-            recipe = slip.apply(recipe)
+        recipe = reduce(lambda recipe, slip: slip.apply(recipe), chosen, Recipe(config))
         try:
-            grids, patches = recipe.run(footage, number)
+            grids, patches = recipe.finish(resized(recipe.first_half()))
         except InputError:  # no backend could have made this slip on this file
             return None
         if chosen and grids == golden_grids and (patches == golden).all():
@@ -96,23 +97,23 @@ def _diagnose(footage: Footage, number: int, given: Given, config: MediaConfig) 
 
     unexplained = attempt()
     assert unexplained
-    trials = [trial for slip in slips(config) if (trial := attempt(slip))]
-    visible = [trial.slips[0] for trial in trials]
+    leads, near = [unexplained], min(LEVEL, unexplained.mean / 4)
+    candidates = slips(config, true_colour=next(footage.read([0])).mode == "RGB")
     for size in range(1, MOST_SLIPS + 1):
+        trials = [
+            trial
+            for lead in leads
+            for slip in candidates
+            if all(slip.stage != s.stage for s in lead.slips)
+            and (trial := attempt(*lead.slips, slip))
+        ]
+        candidates = [trial.slips[0] for trial in trials] if size == 1 else candidates
         trials.sort(key=lambda trial: trial.mean)
         for trial in trials:
-            near = trial.worst <= given.budget + SLACK and trial.mean < min(
-                LEVEL, unexplained.mean / 4
-            )
-            if trial.worst <= given.budget or (near and not all(s.exact for s in trial.slips)):
+            rounded = trial.mean < near and not all(slip.exact for slip in trial.slips)
+            if trial.worst <= given.budget + SLACK * rounded:
                 return list(trial.slips)
-        leads = [trial.slips for trial in trials if trial.mean < unexplained.mean][:LEADS]
-        trials = [
-            longer
-            for lead in (leads if size < MOST_SLIPS else [])
-            for slip in visible
-            if slip.stage not in {s.stage for s in lead} and (longer := attempt(*lead, slip))
-        ]
+        leads = [trial for trial in trials if trial.mean < PROGRESS * leads[0].mean][:LEADS]
     return []
 
 

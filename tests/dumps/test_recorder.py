@@ -149,11 +149,8 @@ def test_calls_that_are_not_one_request_are_refused(k31):
 
 
 @pytest.mark.parity
-@pytest.mark.parametrize(
-    "release, names",
-    [("kimi-k2", None), ("kimi-linear", "transformers-linear"), ("kimi-k2.5", "transformers-k2.5")],
-)
-def test_transformers_generating(release, names):
+@pytest.mark.parametrize("release", ["kimi-k2", "kimi-linear", "kimi-k2.5"])
+def test_transformers_generating(release):
     from kimi_ref.backends.transformers import to_transformers
 
     model, media = kimi_ref.load(f"{release}-tiny"), {}
@@ -161,7 +158,7 @@ def test_transformers_generating(release, names):
         media = kimi_ref.preprocess([noise(20, 20), noise(28, 9)], model)
         media["image_grid_thw"] = media.pop("grid_thws")
     theirs = to_transformers(model)
-    with record(theirs, names=names, taps="all") as recorded:
+    with record(theirs, taps="all") as recorded:
         theirs.generate(IDS, attention_mask=MASK, max_new_tokens=3, do_sample=False, **media)
     report = kimi_ref.diff(model, recorded)
     assert report.verdict == "pass" and recorded["step_lengths"].tolist() == [6, 1, 1]

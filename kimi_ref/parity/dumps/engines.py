@@ -62,6 +62,8 @@ SGLANG = {
     f"{LAYER}.self_attn.inputs.hidden_states": f"{LAYER}.self_attn.input",
     **{f"{LAYER}.{name}.inputs.0": f"{LAYER}.{name}.input" for name in FEED_FORWARDS},
     "*logits_processor.output.next_token_logits": "logits",
+    "vision_tower.inputs.0": "pixel_values",
+    "vision_tower.inputs.1": "grid_thws",
     "language_model.inputs.input_embeds": "inputs_embeds",
     "positions": "position_ids",
 }
@@ -119,4 +121,11 @@ ENGINES: dict[str, dict[str, Any]] = {
     "tensorrt-llm": TENSORRT_LLM,
     "transformers-k2.5": TRANSFORMERS_K25,
     "transformers-linear": TRANSFORMERS_LINEAR,
+}
+
+
+# What `record` applies by default, by the module that defines the model's class.
+DEFAULTS = {
+    "transformers.models.kimi_k25.modeling_kimi_k25": "transformers-k2.5",
+    "transformers.models.kimi_linear.modeling_kimi_linear": "transformers-linear",
 }

@@ -19,6 +19,7 @@ from kimi_ref.common.op import Op
 from kimi_ref.errors import InputError
 from kimi_ref.parity.dumps.calls import arguments, check_cache, media_inputs, model_inputs, outputs
 from kimi_ref.parity.dumps.dump import Dump, open_dump
+from kimi_ref.parity.dumps.engines import DEFAULTS
 from kimi_ref.parity.dumps.entry import Entries, Entry
 from kimi_ref.parity.dumps.names import NameMap, Names
 from kimi_ref.parity.dumps.steps import join_calls, join_passes
@@ -206,10 +207,12 @@ def record(
     Args:
         path: where to write the trace. With it, taps wait on disk rather than in memory.
         taps: "standard", "all", or globs of the model's own module paths.
-        names: the model's own names -> taps, as for `diff`.
+        names: the model's own names -> taps, as for `diff`. transformers' are known.
         prefix: the path of `module` in the release, if it is only a part of the model.
     """
     if not isinstance(module, nn.Module):
         raise InputError(f"module: expected a torch.nn.Module, got {type(module).__name__}")
+    if names is None and not prefix:
+        names = DEFAULTS.get(type(module).__module__)
     globs = [taps] if isinstance(taps, str) else list(taps)
     return Recording(module, None if path is None else Path(path), globs, NameMap(names), prefix)
