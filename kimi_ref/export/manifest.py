@@ -56,7 +56,7 @@ class Manifest:
             if key not in document or not valid(document[key]):
                 raise InputError(f"{path}: {key} is missing or malformed")
         graphs = {name: Signature(**ports) for name, ports in document["graphs"].items()}
-        return cls(**{key: document[key] for key in _FIELDS} | {"graphs": graphs})
+        return cls(graphs=graphs, **{key: document[key] for key in _FIELDS if key != "graphs"})
 
 
 def _is_count(value: Any) -> bool:

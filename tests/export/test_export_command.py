@@ -14,7 +14,7 @@ from kimi_ref.export.manifest import MANIFEST, fingerprint
 from kimi_ref.weights.writer import write_checkpoint
 from tests.export.small import small_model
 
-TWO_ITEMS = [Shape(tokens=0, grids=[(1, 4, 6), (1, 2, 2)])]
+GRIDS = [Shape(tokens=0, grids=grids) for grids in ([(1, 2, 2)], [(1, 4, 6), (1, 2, 4)])]
 
 
 @pytest.fixture(scope="module")
@@ -38,7 +38,7 @@ def test_a_tower_passes_on_other_grids_even_without_its_manifest(vl, copied):
     assert sorted(file.name for file in copied.iterdir()) == [MANIFEST, "vision.pt2"]
     (copied / MANIFEST).unlink()
     (copied / "._vision.pt2").write_bytes(b"left by macOS")
-    result = check(vl, copied, cases=TWO_ITEMS)
+    result = check(vl, copied, cases=GRIDS)
     assert result.verdict == "pass", result
     assert [tap.name for tap in result.report.taps] == ["multi_modal_projector"]
 

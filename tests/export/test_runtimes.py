@@ -84,7 +84,7 @@ def test_the_decay_stays_exact_over_a_long_prompt(release, tmp_path):
 def test_one_file_is_judged_alone_anywhere(k31, k31_export, format, graph, tmp_path):
     needs(format)
     (file,) = k31_export(format).glob(f"{graph}.*")
-    shape = Shape(tokens=0, grids=[(2, 2, 4)]) if graph == "vision" else Shape(tokens=5)
+    shape = Shape(tokens=0, grids=[(1, 2, 2)]) if graph == "vision" else Shape(tokens=5)
     assert_passes(check(k31, shutil.copy(file, tmp_path), cases=[shape]))
 
 

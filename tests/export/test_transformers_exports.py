@@ -116,6 +116,21 @@ def test_k25_prefill_head_and_decode_pass(runtime, options, tmp_path):
 
 
 @pytest.mark.slow
+def test_graphs_traced_on_a_padded_batch_are_given_batches_padding_and_chunks(tmp_path):
+    model = model_of("kimi-k2")
+    inputs = Shape(tokens=TRACED_TOKENS, batch=2, padding=3).inputs(model.config)
+    with toolchain():
+        exporter, config = exporter_for("onnx")
+        network = to_transformers(model)
+        exported = exporter.export_for_generation(network, inputs, config, multi_token_decode=True)
+        exported.save_pretrained(tmp_path)
+    result = check(model, tmp_path)
+    assert_passes(result)
+    assert any(run.shape.padding and run.shape.steps for run in result.runs)
+    assert any(step > 1 for run in result.runs for step in run.shape.steps)
+
+
+@pytest.mark.slow
 def test_k25_decode_in_executorch_runs_only_at_its_traced_length(tmp_path):
     model = model_of("kimi-k2.5")
     with toolchain():

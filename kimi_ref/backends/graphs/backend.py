@@ -75,6 +75,11 @@ class GraphBackend(Backend):
             self.text.capabilities if self.text else Capabilities(text=bool(self.embedding))
         )
         if self.tower:
+            if self.text and not self.text.takes_embeddings:
+                raise InputError(
+                    f"{path}: no text graph takes the vision graph's result as inputs_embeds; "
+                    "check them one at a time"
+                )
             bound = self.tower.graph.bound("pixel_values", 0)
             self.capabilities = replace(
                 self.capabilities,
@@ -139,14 +144,12 @@ class GraphBackend(Backend):
         return graphs
 
     def _features(self, taps: Mapping[str, Tensor], grid_thws: Tensor) -> Tensor | None:
-        """What goes into the prompt, unless the tower's result cannot."""
-        assert self.tower and self.text
-        name, rows = (
-            self.tower.config.projector_name,
-            sum(token_counts(grid_thws, self.tower.config)),
-        )
+        """What goes into the prompt, unless the tower's result is absent or misshapen."""
+        assert self.tower
+        name = self.tower.config.projector_name
+        rows = sum(token_counts(grid_thws, self.tower.config))
         result = taps.get(name, taps.get("vision_tower"))
-        if result is None or len(result) != rows or not self.text.takes_embeddings:
+        if result is None or len(result) != rows:
             return None
         # transformers exports no projector, so ours stands in.
         return result if name in taps else self.model.projector(result.to(self.model.like))

@@ -37,7 +37,7 @@ class GrowingCacheText:
         self.taps = {graph: text_taps(model, graph, supplied) for graph in graphs}
         self.takes_embeddings = prefill is not None and "inputs_embeds" in prefill.inputs
         batches = all(graph.size(_token_input(graph), 0) != 1 for graph in graphs)
-        bounds = [prefill and prefill.bound(_token_input(prefill), 1)]
+        bounds = [prefill.bound(_token_input(prefill), 1)] if prefill else []
         if decode:
             cached = (decode.bound(name, 2) for name in decode.inputs if name.endswith(".keys"))
             bounds += [tokens + 1 for tokens in cached if tokens]
@@ -68,9 +68,7 @@ class GrowingCacheText:
         taps = {tap: by_token(outputs[name], len(mask)) for name, tap in self.taps[graph].items()}
         hidden = taps.get(f"{self.model.text_prefix}model.norm")
         if self.head and hidden is not None and "logits" not in taps:
-            taps["logits"] = self.head(dict.fromkeys(self.head.inputs, hidden))[
-                self.head.outputs[0]
-            ]
+            (taps["logits"],) = self.head(dict.fromkeys(self.head.inputs, hidden)).values()
         return taps, {name: value for name, value in outputs.items() if name.startswith("cache.")}
 
     def _golden_cache(self, request: Request, end: int) -> dict[str, Tensor]:

@@ -45,7 +45,7 @@ def from_golden(cache: Cache, config: TextConfig) -> dict[str, Tensor]:
 
 def as_taps(outputs: Mapping[str, Tensor], model: Kimi) -> dict[str, Tensor]:
     """The cache taps among a graph's outputs."""
-    taps = {}
+    taps: dict[str, Tensor] = {}
     for name in cache_names(model.config.text):
         if (value := outputs.get(name)) is None:
             continue
