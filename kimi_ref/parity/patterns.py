@@ -98,7 +98,8 @@ def _how(window: Window, tap: Tap, result: TapResult, bad: Tensor) -> Iterator[s
     if not theirs.any():
         yield "the wrong rows are all zero"
     elif explains(factor * ours):
-        yield f"the wrong rows are the golden ones times {float(factor):.5g}"
+        digits = 3 if result.budget > 1e-3 else 6
+        yield f"the wrong rows are the golden ones times {float(factor):.{digits}g}"
     elif len(rows) > 3 and explains(ours + error.mean(0)):
         yield "each channel is off by a constant, as with a missing or doubled bias"
     elif len(rows) > 3 and explains(ours * (theirs * ours).sum(0) / ours.square().sum(0)):

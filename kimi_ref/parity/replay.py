@@ -119,12 +119,12 @@ class Replayer:
         for tap in inputs[::-1] + others:
             # Only a mistake lets padding matter, and then it is the backend's padding.
             hook(model, tap, partial(self._anchor, tap, run, bool(arithmetic.mistake), until))
-        if until is not None:
-            self._skip_known_attention(model, index, until)
         with ExitStack() as hooks:  # left in place, these would tie the run into a cycle
             for tap in self.choosers[index]:
                 choose = partial(self._choose, tap, run, overrides.get(tap.name), until)
                 hooks.enter_context(model.get_submodule(tap.module).register_forward_hook(choose))
+            if until is not None:
+                self._skip_known_attention(model, index, until)
             return self.stages.run(model, unit, run.state, evidence.head_positions)
 
     def _skip_known_attention(self, model: Kimi, index: int, until: Tap) -> None:

@@ -15,7 +15,6 @@ from benchmarks.detection.trials import (
 from kimi_ref.parity.copies import copy_of
 from kimi_ref.parity.edits import change_arguments, change_output
 from kimi_ref.parity.mistakes import MISTAKES, plant
-from kimi_ref.parity.probing import probing_inputs
 from tests.judge.runs import ids, model, only
 
 # Bugs of public ports, by their number in docs/port-bugs.md.
@@ -84,20 +83,26 @@ def test_honest_ports_in_other_orders_pass(name, seed, precision):
 def test_every_mistake_can_be_planted_and_changes_the_model():
     unusual = {"router-excluded-score-zero", "router-bias-rounded-to-bfloat16"}  # tested above
     left = set(MISTAKES) - unusual
-    for name in ("kimi-k2.5", "kimi-k3.1", GROUPED):
-        golden = model_of(name, 0)
-        stepped = probing_inputs(golden.config)
-        packed = {"input_ids": ids(9), "cu_seqlens": torch.tensor([0, 4, 9])}
-        holes = {"input_ids": ids(9), "attention_mask": (torch.arange(9) % 4 != 2)[None]}
+    stepped = {"input_ids": ids(16, 2), "step_lengths": torch.tensor([14, 2])}
+    by_need = {
+        "packing": {"input_ids": ids(9), "cu_seqlens": torch.tensor([0, 4, 9])},
+        "padding": {"input_ids": ids(9), "attention_mask": (torch.arange(9) % 4 != 2)[None]},
+        "steps": stepped,
+        None: {"input_ids": ids(16).index_fill(1, torch.tensor([1, 3]), 253)},
+    }
+    pixels = torch.rand(24, 3, 14, 14, generator=torch.Generator().manual_seed(0))
+    media = {"pixel_values": pixels, "grid_thws": torch.tensor([[1, 2, 4], [2, 4, 2]])}
+    for name in (GROUPED, "kimi-k2.5", "kimi-k3.1"):
+        golden, right = model_of(name, 0), {}
         for mistake in sorted(left & set(mistakes_of(name))):
-            inputs = {"packing": packed, "padding": holes}.get(MISTAKES[mistake].needs, stepped)
-            part = {"vision": "vision*", "merge": "vision*"}.get(mistake.split("-")[0], "logits")
-            right, wrong = (
-                kimi_ref.trace(m, part, **inputs) for m in (golden, plant(golden, mistake))
-            )
-            if any(
-                (right[tap] - wrong[tap]).abs().max() > 1e-9 for tap in right if tap not in inputs
-            ):
+            needs, chunk = MISTAKES[mistake].needs, 8 if mistake.endswith("chunks") else None
+            inputs = by_need[needs] | (media if golden.config.vision and not needs else {})
+            if needs not in right:
+                right[needs] = kimi_ref.trace(golden, "logits", **inputs)["logits"]
+            wrong = kimi_ref.trace(plant(golden, mistake, value=chunk), "logits", **inputs)[
+                "logits"
+            ]
+            if (wrong - right[needs]).abs().max() > 1e-9:
                 left.remove(mistake)
     assert not left and len(MISTAKES) >= 40
 
