@@ -163,3 +163,16 @@ def test_bad_arguments(items, source, cause):
 def test_bad_sizes(size):
     with pytest.raises(InputError, match="size: "):
         count_tokens(size, "kimi-k3")
+
+
+@pytest.mark.parity
+def test_kimi_vl_agrees_with_mlx_vlms_processor():
+    from mlx_vlm.models.kimi_vl.processing_kimi_vl import KimiVLImageProcessor
+
+    theirs = KimiVLImageProcessor(pad_input=True, image_mean=(0.5,) * 3, image_std=(0.5,) * 3)
+    images = [noise(75, 40), noise(1300, 900)]
+    found, media = theirs.preprocess(images), preprocess(images, "kimi-vl")
+    assert np.array_equal(found["image_grid_hws"], media["grid_thws"][:, 1:])
+    assert np.array_equal(
+        levels_of(torch.tensor(np.array(found["pixel_values"]))), levels_of(media["pixel_values"])
+    )
