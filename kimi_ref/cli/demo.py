@@ -18,7 +18,6 @@ def run(args: argparse.Namespace) -> int:
     from kimi_ref import diff, load, trace
     from kimi_ref.parity.mistakes import plant
     from kimi_ref.parity.probing import probing_inputs
-    from kimi_ref.parity.terminal import render
 
     golden, port = (load(PRESET, t, seed=args.seed) for t in (torch.float64, torch.bfloat16))
     inputs = probing_inputs(golden.config, args.seed)
@@ -34,7 +33,7 @@ def run(args: argparse.Namespace) -> int:
         dump = trace(model, **inputs)
         off = float((dump["logits"][real] - truth).norm() / truth.norm())
         reports[name] = diff(golden, dump)
-        lines += ["", f"{title}. Its logits are {off:.0%} off.", render(reports[name], table=False)]
+        lines += ["", f"{title}. Its logits are {off:.0%} off.", reports[name].summary()]
     lines += ["", "Now yours: kimi-ref diff CHECKPOINT DUMP"]
     emit(args, "\n".join(lines), {name: report.to_dict() for name, report in reports.items()})
     return 0 if [report.verdict for report in reports.values()] == ["pass", "fail"] else 1

@@ -17,11 +17,11 @@ if TYPE_CHECKING:
 STYLE = """
 .kimi-ref {font: 15px/1.45 system-ui, sans-serif; max-width: 54rem; margin: auto; padding: 1rem;
   color: #1c2128; background: #fff; overflow-wrap: anywhere}
-.kimi-ref h1 {font-size: 1.2rem; margin: 0 0 1rem; padding: .6rem .8rem; color: #fff;
+.kimi-ref .verdict {font-size: 1.2rem; margin: 0 0 1rem; padding: .6rem .8rem; color: #fff;
   border-radius: 4px}
-.kimi-ref h1.pass {background: #1b7f5c} .kimi-ref h1.fail {background: #c62828}
-.kimi-ref h1.inconclusive {background: #8a6508}
-.kimi-ref h2, .kimi-ref summary {font-size: 1rem; font-weight: 600; margin: 1.2rem 0 .3rem}
+.kimi-ref p.pass {background: #1b7f5c} .kimi-ref p.fail {background: #c62828}
+.kimi-ref p.inconclusive {background: #8a6508}
+.kimi-ref .title, .kimi-ref summary {font-size: 1rem; font-weight: 600; margin: 1.2rem 0 .3rem}
 .kimi-ref img {max-width: 100%}
 .kimi-ref table {border-collapse: collapse}
 .kimi-ref th, .kimi-ref td {text-align: left; vertical-align: top; padding: .1rem 1rem .1rem 0}
@@ -40,7 +40,8 @@ def _text(value: object) -> str:
 def _picture(title: str, figure: "Figure") -> str:
     figure.savefig(buffer := io.BytesIO(), format="png", metadata={"Software": None})
     data = base64.b64encode(buffer.getvalue()).decode()
-    return f'<h2>{_text(title)}</h2><img alt="{_text(title)}" src="data:image/png;base64,{data}">'
+    picture = f'<img alt="{_text(title)}" src="data:image/png;base64,{data}">'
+    return f'<p class="title"><b>{_text(title)}</b></p>{picture}'
 
 
 def _table(title: str, columns: str, rows: Iterable[tuple[str, ...]], unfolded: bool) -> str:
@@ -55,7 +56,7 @@ def _table(title: str, columns: str, rows: Iterable[tuple[str, ...]], unfolded: 
 
 
 def _sections(report: Report, unfolded: bool) -> Iterator[str]:
-    yield f'<h1 class="{report.verdict}">{_text(headline(report))}</h1><table>'
+    yield f'<p class="verdict {report.verdict}"><b>{_text(headline(report))}</b></p><table>'
     yield from (
         f"<tr><th>{label}</th><td>{_text(text)}</td></tr>" for label, text in summary(report)
     )

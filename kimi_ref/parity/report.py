@@ -106,8 +106,14 @@ class Report:
 
         return render(self)
 
+    def summary(self) -> str:
+        """The printed report without its table of taps."""
+        from kimi_ref.parity.terminal import render
+
+        return render(self, table=False)
+
     def __repr__(self) -> str:
-        return f"<Report {str(self).splitlines()[0]}>"
+        return f"<Report {self.summary().splitlines()[0]}>"
 
     def to_html(self) -> str:
         """One self-contained page. Needs the `plot` extra."""

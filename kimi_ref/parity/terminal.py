@@ -45,7 +45,7 @@ def _failure(tap: TapResult) -> Iterator[str]:
         return
     if tap.rows_over or not tap.typical_budget:
         rows = f", in {tap.rows_over} of {tap.rows} rows" if tap.rows else ""
-        yield f"error {tap.error:.1e} against a budget of {tap.budget:.1e}{rows}"
+        yield f"{tap.error:.1e} against a budget of {tap.budget:.1e}{rows}"
     else:
         yield f"the median row's error is {tap.typical_error:.1e}, against {tap.typical_budget:.1e}"
 
