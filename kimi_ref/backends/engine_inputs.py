@@ -5,11 +5,19 @@ from itertools import accumulate, pairwise
 
 from torch import Tensor
 
+from kimi_ref.backends.deviation import Deviation
 from kimi_ref.errors import InputError
 from kimi_ref.model import Kimi
 from kimi_ref.vision.geometry import token_counts
 
 _TAKEN = ("input_ids", "pixel_values", "grid_thws", "step_lengths")
+
+EMBEDDED_PADS = Deviation(
+    "pad-embedding",
+    (),  # each engine names its own
+    "an unmasked pad id in a prompt with media keeps its embedding, which Moonshot's code zeroes",
+    lambda _: {"zero_pad_embeddings": False},
+)
 
 
 def plan_steps(backend: str, model: Kimi, inputs: Mapping[str, Tensor]) -> list[tuple[int, int]]:

@@ -7,6 +7,7 @@ import subprocess
 import sys
 from collections import defaultdict
 from collections.abc import Mapping
+from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -19,7 +20,7 @@ from torch import Tensor
 
 from kimi_ref.backends.base import Backend, Capabilities, Options
 from kimi_ref.backends.deviation import Deviation
-from kimi_ref.backends.engine_inputs import plan_steps
+from kimi_ref.backends.engine_inputs import EMBEDDED_PADS, plan_steps
 from kimi_ref.backends.llamacpp import worker
 from kimi_ref.backends.llamacpp.reader import GgufWeights, find_files
 from kimi_ref.backends.llamacpp.taps import TEXT_TAPS, TOWER_TAPS, text_taps, tower_taps
@@ -40,6 +41,7 @@ class LlamaCpp(Backend):
     suffixes = (".gguf",)
     releases = ("kimi-linear", "kimi-k3", "kimi-k3.1")
     deviations = (
+        replace(EMBEDDED_PADS, releases=("kimi-k3", "kimi-k3.1")),
         Deviation(
             "l2-eps",
             releases,

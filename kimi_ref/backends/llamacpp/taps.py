@@ -23,6 +23,7 @@ TOWER_TAPS = {
 TEXT_TAPS = {
     "attn_norm": "{layer}.input_layernorm",
     "prefix_sum_attn": "{layer}.self_attn",  # renames the output in a layer that opens a block
+    **{f"kda_{x}_conv": f"{{layer}}.self_attn.{x}_conv1d" for x in "qkv"},
     "kda_out": "{layer}.self_attn",
     "mla_out": "{layer}.self_attn",
     "indexer_k": "{layer}.self_attn.indexer.k_norm",
@@ -74,6 +75,8 @@ def text_taps(graph: Mapping[str, list[Tensor]], model: Kimi) -> dict[str, Tenso
         inner = number and model.decoder.layers[int(number)].feed_forward_name
         tap = TEXT_TAPS[stem].format(decoder=decoder, layer=layer, feed_forward=f"{layer}.{inner}")
         value = _visible_keys(graph[name]) if stem == "indexer_top_k" else torch.cat(graph[name])
+        if stem.endswith("_conv"):  # a row for each head
+            value = value.view(sum(map(len, graph["result_output"])), -1)
         value = value if value.is_floating_point() else value.long()
         taps[tap] = value if ".gate." in tap else value[None]
     return taps

@@ -1,5 +1,7 @@
 """The golden model's weights as GGUF files."""
 
+import math
+import shutil
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -153,15 +155,29 @@ def _write_file(
         wanted = experts if "_exps." in name else matrices
         if tensor.ndim == 1 or any(mark in name for mark in _NEVER_NARROWED):
             wanted = "F32"
+        elif tensor.shape[-1] % gguf.GGML_QUANT_SIZES[types[wanted]][0]:
+            wanted = "F16"  # as the converter does with rows that do not fill their blocks
         try:
             data = gguf.quantize(tensor.contiguous().numpy(), types[wanted])
-        except (KeyError, NotImplementedError, gguf.QuantError) as error:
-            raise InputError(f"{name}: cannot be stored as {wanted}: {error}") from error
+        except NotImplementedError as error:
+            raise InputError(f"{wanted}: the gguf package cannot write this type") from error
         writer.add_tensor(name, data, raw_dtype=types[wanted])
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
+
+
+def _stored_bytes(config: Config, matrices: str, experts: str) -> float:
+    import gguf
+
+    sizes = {kind.name: size / block for kind, (block, size) in gguf.GGML_QUANT_SIZES.items()}
+    if unknown := {matrices, experts} - sizes.keys():
+        raise InputError(f"{min(unknown)}: not one of ggml's types, such as F16 or Q8_0")
+    return sum(
+        math.prod(shape) * sizes[experts if is_expert_stack(name) else matrices]
+        for name, shape in parameter_shapes(config).items()
+    )
 
 
 def write_gguf(
@@ -177,6 +193,12 @@ def write_gguf(
     metadata |= _vocabulary(config.text.vocab_size)
     with staged(folder) as scratch:
         scratch.mkdir()
+        # The writer spools the tensors to a temporary file, and then copies them.
+        needed, free = 2 * _stored_bytes(config, *kinds), shutil.disk_usage(scratch).free
+        if needed > free:
+            raise InputError(
+                f"{folder}: GGUF needs {needed / 1e9:,.1f} GB to write, with {free / 1e9:,.1f} free"
+            )
         _write_file(scratch / MODEL_FILE, architecture, metadata, _tensors(model, False), *kinds)
         if config.vision:
             tensors = _tensors(model, True)

@@ -3,12 +3,13 @@
 import json
 from abc import abstractmethod
 from bisect import bisect_left
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 from itertools import accumulate
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from textwrap import shorten
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ from torch import Tensor
 
 from kimi_ref.backends.base import Backend, Capabilities, Options
 from kimi_ref.backends.engine_inputs import plan_steps
-from kimi_ref.backends.mlx.deviations import CORRECTIONS, OF_MLX_LM, OF_MLX_VLM
+from kimi_ref.backends.mlx.deviations import OF_MLX_LM, OF_MLX_VLM, REPAIRS
 from kimi_ref.backends.mlx.dialect import mlx_config
 from kimi_ref.backends.mlx.taps import Recorder
 from kimi_ref.backends.mlx.weights import MlxWeights
@@ -56,8 +57,12 @@ class _Mlx(Backend):
             try:
                 self._network = self._load(folder)
             except (ValueError, TypeError, KeyError, RuntimeError, OSError) as error:
-                where = artifact or "this model"
-                raise InputError(f"{self.packages[0]} cannot load {where}: {error}") from error
+                cause, where = shorten(str(error), 300), artifact or "this model"
+                raise InputError(f"{where}: {self.packages[0]} cannot load it: {cause}") from error
+        if precision != "float32" and mx.default_device() == mx.cpu and self._has_plain_experts():
+            raise InputError(
+                f"precision: on a CPU, MLX runs experts in {precision} only if they are quantised"
+            )
 
         def cast(path: str, value: Any) -> Any:
             if not mx.issubdtype(value.dtype, mx.floating):
@@ -65,6 +70,10 @@ class _Mlx(Backend):
             return value.astype(mx.float32 if path.endswith(_NEVER_NARROWED) else self._dtype)
 
         self._network.update(tree_map_with_path(cast, self._network.parameters()))
+
+    def _has_plain_experts(self) -> bool:
+        modules = self._network.named_modules()
+        return any(path.endswith("switch_mlp.up_proj") and "scales" not in m for path, m in modules)
 
     @classmethod
     def write_checkpoint(cls, model: Kimi, folder: Path) -> None:
@@ -122,20 +131,11 @@ class MlxVlm(_Mlx):
     deviations = OF_MLX_VLM
 
     def __init__(
-        self,
-        model: Kimi,
-        artifact: Path | None = None,
-        options: Options | None = None,
-        *,
-        corrections: Collection[str] = (),
+        self, model: Kimi, artifact: Path | None = None, options: Options | None = None
     ) -> None:
-        """`corrections` names repairs from `CORRECTIONS`. K3's tower needs none and gets none."""
-        if unknown := set(corrections) - set(CORRECTIONS):
-            raise InputError(f"corrections: no {min(unknown)}; there are {', '.join(CORRECTIONS)}")
         super().__init__(model, artifact, options)
         if vision := model.config.vision:
             self.capabilities = replace(self.capabilities, images=True, clips=vision.max_frames > 1)
-        self._corrections = corrections if vision and vision.norm == "layernorm" else ()
 
     def _load(self, folder: Path) -> Any:
         from mlx_vlm.utils import load_model
@@ -150,8 +150,8 @@ class MlxVlm(_Mlx):
         # Its processors give stills as (h, w). One array cannot hold those beside a clip.
         stills = all(t == 1 for t, _, _ in grids)
         with ExitStack() as stack:
-            for name in self._corrections:
-                CORRECTIONS[name](self._network.vision_tower, stack)
+            for name in REPAIRS.keys() & self.options.corrections:
+                REPAIRS[name](self._network.vision_tower, stack)
             return self._network.get_input_embeddings(
                 _to_mlx(ids),
                 _to_mlx(patches.float()).astype(self._dtype),

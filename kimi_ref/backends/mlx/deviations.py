@@ -2,9 +2,11 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any
 
 from kimi_ref.backends.deviation import Deviation
+from kimi_ref.backends.engine_inputs import EMBEDDED_PADS
 from kimi_ref.backends.mlx.taps import home_of, swap
 
 _LAYERNORM_TOWERS = ("kimi-vl", "kimi-k2.5")
@@ -19,24 +21,25 @@ OF_MLX_LM = (
 )
 OF_MLX_VLM = (
     Deviation(
-        "clamped-bicubic",
+        "bicubic-edges",
         _LAYERNORM_TOWERS,
         "bicubic resampling drops the taps outside the table, where torch clamps them",
     ),
-    Deviation("timeless-stills", ("kimi-k2.5",), "a still beside a clip gets a time embedding"),
+    Deviation("timed-stills", ("kimi-k2.5",), "a still beside a clip gets a time embedding"),
     Deviation(
         "layernorm-eps",
         _LAYERNORM_TOWERS,
         "the tower's norms use eps 1e-6, not 1e-5",
         lambda _: {"vision_eps": 1e-6},
     ),
-    Deviation("tanh-gelu", _LAYERNORM_TOWERS, "the tower's MLP uses the exact GELU, not tanh's"),
+    Deviation("exact-gelu", _LAYERNORM_TOWERS, "the tower's MLP uses the exact GELU, not tanh's"),
     Deviation(
         "rmsnorm-eps",
         ("kimi-k3",),
         "the tower's norms use eps 2^-7, not 2^-23",
         lambda _: {"vision_eps": 2**-7},
     ),
+    replace(EMBEDDED_PADS, releases=("kimi-k2.5", "kimi-k3")),
     Deviation(
         "l2-eps",
         ("kimi-linear",),
@@ -76,8 +79,8 @@ def _timeless_stills(tower: Any, stack: ExitStack) -> None:
         swap(stack, home_of(tower), "_temporal_sincos_emb", in_clips_only)
 
 
-CORRECTIONS: dict[str, Callable[[Any, ExitStack], None]] = {
-    "tanh-gelu": _tanh_gelu,
-    "clamped-bicubic": _clamped_bicubic,
-    "timeless-stills": _timeless_stills,
+REPAIRS: dict[str, Callable[[Any, ExitStack], None]] = {
+    "exact-gelu": _tanh_gelu,
+    "bicubic-edges": _clamped_bicubic,
+    "timed-stills": _timeless_stills,
 }
