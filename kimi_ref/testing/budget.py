@@ -96,7 +96,7 @@ class Budget:
         for run, pooled in self._honest_runs():
             for name, norm in norms.items():
                 error = self.distance(name, run[name]).nan_to_num(posinf=0)
-                if pooled:  # the worst row speaks for all, unless it is small through cancellation
+                if pooled:  # a row that is small through cancellation must not inflate the rest
                     share = (error / norm.clamp(min=norm.mean())).nan_to_num(0, 0).max()
                     error = error.maximum(share * norm)
                 worst[name] = worst[name].maximum(error)
@@ -115,15 +115,14 @@ class Budget:
         return rounding(dtype, self.tf32) * size + underflow * root_width
 
     def _honest_runs(self) -> Iterator[tuple[dict[str, Tensor], bool]]:
+        """Each run's results, and whether its worst row speaks for the others."""
         yield self.honest, True
         moved = self.mechanism.golden
         if self.mechanism.rounded:
             moved = partial(self.mechanism.rounded, self._round_off)
         for probe in range(PROBES):
-            yield (
-                self.call.run_in_float64(moved, self.mechanism, self.cotangents, self._move),
-                False,
-            )
+            run = self.call.run_in_float64(moved, self.mechanism, self.cotangents, self._move)
+            yield run, False
             for form in () if probe else self.mechanism.other_forms:
                 yield self.call.run(form, self.mechanism, self.cotangents), True
 

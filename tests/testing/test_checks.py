@@ -1,6 +1,8 @@
 """`check_kernel`, `assert_close` and `cases`, as a kernel's author meets them."""
 
+import inspect
 import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -9,7 +11,15 @@ from hypothesis import given, settings
 
 from kimi_ref import InputError
 from kimi_ref.config import MoEConfig
-from kimi_ref.testing import KernelMismatch, assert_close, cases, check_kernel, choices, golden
+from kimi_ref.testing import (
+    MECHANISM_NAMES,
+    KernelMismatch,
+    assert_close,
+    cases,
+    check_kernel,
+    choices,
+    golden,
+)
 from kimi_ref.text.kda import recurrent_kda
 from tests.testing import honest
 
@@ -44,6 +54,15 @@ def test_pins_hold_and_a_seed_decides_the_rest():
         assert (x.shape[3], x.shape[1] in range(3, 6), x.is_contiguous()) == (128, True, False)
 
 
+@pytest.mark.parametrize("mechanism", MECHANISM_NAMES)
+def test_the_manual_lists_the_arguments_in_order(mechanism):
+    manual = (Path(__file__).parents[2] / "docs/kernels.md").read_text(encoding="utf-8")
+    [listed] = re.findall(rf"^\| `{mechanism}` \| (.*?) \|", manual, re.MULTILINE)
+    parameters = inspect.signature(golden(mechanism)).parameters.values()
+    positional = [p.name for p in parameters if p.kind < p.KEYWORD_ONLY]
+    assert re.sub(r" \[.*?\]", "", listed).split(", ") == positional
+
+
 def test_the_choices_reach_what_broke_real_ports():
     kda = choices("kda")
     assert {1, 15, 16, 17, 63, 64, 65, 128, 129} <= set(kda["tokens"])
@@ -59,7 +78,7 @@ def test_the_strategies_serve_a_hypothesis_test_of_ones_own(case):
     out, state = honest.KERNELS["kda-tokens"](*case.args)
     assert_close((out, state), recurrent_kda, *case.args)
     with pytest.raises(KernelMismatch, match=r"^state\["):
-        assert_close((out, -state), recurrent_kda, *case.args)
+        assert_close((out, -state), "kda", *case.args, chunk_size=8)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])

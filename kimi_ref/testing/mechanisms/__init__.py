@@ -34,7 +34,7 @@ def as_mechanism(golden: str | Callable[..., Any], ignore: str | Iterable[str]) 
             "golden: expected a mechanism's name or a function that takes its weights as "
             f"arguments, to be run in two precisions; got {type(golden).__name__}"
         )
-    known = (m for m in MECHANISMS.values() if golden in (m.golden, *m.other_forms))
+    known = (m for m in MECHANISMS.values() if golden in (m.golden, *m.aliases))
     return replace(next(known, Mechanism(golden=golden)), ignored=ignored)
 
 

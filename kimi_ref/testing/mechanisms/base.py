@@ -104,6 +104,7 @@ class Mechanism:
     outputs: tuple[str, ...] = ("out",)
     choices: Mapping[str, Sequence[Any]] = field(default_factory=dict)
     build: Callable[[Draw], tuple[Any, ...]] = lambda draw: ()
+    aliases: tuple[Callable[..., Any], ...] = ()  # by which a user may also name it
     other_forms: tuple[Callable[..., Any], ...] = ()  # whose round-off is as honest
     # Stands in for `golden` where honest kernels round a value that it never forms.
     # Takes a `RoundOff` first.

@@ -170,7 +170,8 @@ MECHANISMS = {
     "kda": Mechanism(
         golden=chunked_kda,
         outputs=("out", "state"),
-        other_forms=(recurrent_kda,),
+        aliases=(recurrent_kda,),
+        other_forms=(lambda *args, chunk_size=None, **kwargs: recurrent_kda(*args, **kwargs),),
         rounded=_rounded_in_chunks,
         build=_kda,
         choices={**_CORE, **_PADDED, "max_decay": (0.0, 0.05, 1.0, 5.0, 80.0)},
