@@ -18,6 +18,18 @@ settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
 
 def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="also run the tests marked slow")
+    parser.addoption("--forbid-skips", action="store_true", help="count a skip as a failure")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.skipped and item.config.getoption("--forbid-skips"):
+        report.outcome, report.longrepr = (
+            "failed",
+            f"skipped, which is forbidden: {report.longrepr}",
+        )
+    return report
 
 
 def pytest_collection_modifyitems(config, items):

@@ -55,7 +55,6 @@ class Report:
     idle: tuple[str, ...] = ()  # mechanisms that these inputs did not exercise
     unrecognised: dict[str, list[str]] = field(default_factory=dict)  # name -> nearest taps
     weights: tuple[dict[str, Any], ...] = ()  # name, distance, suspect and note of each tensor
-    notes: tuple[str, ...] = ()
     # The first failure's error by token and channel, pooled to a picture's size, and the
     # [rows, channels] that it covers.
     error_map: tuple[list[list[float]], tuple[int, int]] | None = field(default=None, repr=False)

@@ -83,7 +83,6 @@ def _findings(report: Report) -> Iterator[tuple[str, str]]:
         yield "Left idle", "; ".join(report.idle)
     for name, nearest in report.unrecognised.items():
         yield "Not a tap", name + (f" (nearest: {', '.join(nearest)})" if nearest else "")
-    yield from (("Note", note) for note in report.notes)
 
 
 def summary(report: Report) -> Iterator[tuple[str, str]]:

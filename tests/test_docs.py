@@ -1,0 +1,68 @@
+"""The manual's examples run, and its links and the tests that it names exist."""
+
+import os
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+
+from kimi_ref.cli import main
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+EXAMPLE = re.compile(r"^(<!-- not run: .*-->\n)?```(python|console)\n((?s:.*?))^```", re.MULTILINE)
+each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+
+
+def _examples(page):
+    return [(kind, text) for excuse, kind, text in EXAMPLE.findall(page.read_text()) if not excuse]
+
+
+def _run_commands(text, capsys):
+    """A command that is followed by output must print a first line like that one."""
+    for example in re.split(r"^\$ ", text.replace("\\\n", " "), flags=re.MULTILINE)[1:]:
+        command, *shown = example.splitlines()
+        program, *words = shlex.split(command, comments=True)
+        if program == "cd":
+            os.chdir(*words)
+        elif program == "kimi-ref":
+            capsys.readouterr()
+            status, printed = main(words), capsys.readouterr()
+            assert status in (0, 1, 3), f"{command}: {printed.err}"
+            if shown and re.match("PASS|FAIL|INCONCLUSIVE", shown[0]):
+                assert printed.out.split(",")[0].splitlines()[0] == shown[0].split(",")[0]
+
+
+@pytest.mark.parametrize("page", filter(_examples, PAGES), ids=lambda page: page.name)
+def test_examples_run(page, tmp_path, monkeypatch, capsys):
+    (tmp_path / "tests").symlink_to(ROOT / "tests")
+    namespace = {"__name__": "__main__"}
+    for kind, text in _examples(page):
+        monkeypatch.chdir(tmp_path)
+        if kind == "python":
+            exec(compile(text, page.name, "exec"), namespace)
+        else:
+            _run_commands(text, capsys)
+
+
+def _anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@each_page
+def test_links_lead_somewhere(page):
+    prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text(), flags=re.DOTALL)
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        assert not anchor or anchor in _anchors(target), f"{path}#{anchor}"
+
+
+def test_each_public_bug_has_a_test_or_a_reason():
+    text = (ROOT / "docs/port-bugs.md").read_text()
+    rows = dict(re.findall(r"^\| (\d+) \|.*\|(.*)\|$", text, re.MULTILINE))
+    assert list(rows) == [str(n) for n in range(1, 36)] and all(map(str.strip, rows.values()))
+    for path, test in re.findall(r"`(\w+/test_\w+\.py)::(\w+)", text):
+        assert f"def {test}(" in (ROOT / "tests" / path).read_text(), test
