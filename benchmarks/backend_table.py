@@ -43,7 +43,7 @@ def reproduction(name: str, model: Kimi, others: tuple[str, ...]) -> Row:
     backend = open_backend(name, model, None, Options(corrections=others))
     cases = standard_shapes(model.config, backend.capabilities)
     cases += [replace(shape, stray_pad=True) for shape in cases if shape.grids][:1]
-    result = check(model, backend, cases=cases)
+    result = check(backend.model, backend, cases=cases)
     if result.verdict != "fail":
         return ["none: within round-off", "", ""]
     failure = result.failures[0]

@@ -1,7 +1,7 @@
 """What `check` returns."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -147,7 +147,7 @@ class CheckResult:
             yield from ("", f"Fails with {run.label}")
             yield from (f"  {problem}" for problem in run.problems)
             if run.report and run.report.verdict == "fail":
-                yield from render(run.report, table=False).splitlines()[1:]
+                yield from render(replace(run.report, idle=()), table=False).splitlines()[1:]
             if run.dump:
                 yield f"  {'Saved:':12}{run.dump}"
             if run.replay:

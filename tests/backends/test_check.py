@@ -96,6 +96,24 @@ def test_sparse_taps_in_bfloat16_are_inconclusive():
     assert "Add taps" in str(result)
 
 
+def test_an_artifacts_own_weights_are_compared_and_the_arithmetic_judged_on_them(model):
+    class Converted(Port):
+        def weights(self):
+            return self.network.state_dict()
+
+    port, name = Converted(model), "language_model.model.layers.0.mlp.up_proj.weight"
+    port.network.get_parameter(name).data *= 2
+    result = check(model, port, cases=[Shape(tokens=2)], shrink=False)
+    assert (result.verdict, result.first_failure) == ("fail", name)
+    assert {tap.status for tap in result.report.taps} == {"pass"}
+
+
+def test_a_failure_that_cannot_be_saved_is_still_reported(model):
+    port = Port(model, spoil=lambda taps: 1 / 0)
+    result = check(model, port, cases=[Shape()], out=f"{__file__}/failures")
+    assert (result.verdict, "was not saved" in str(result)) == ("fail", True)
+
+
 def test_other_weights_are_suspected(model):
     port = Port(model)
     port.network = kimi_ref.load(one_layer(), torch.float32, seed=1)

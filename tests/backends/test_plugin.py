@@ -9,6 +9,7 @@ import torch
 
 import kimi_ref
 from kimi_ref import InputError
+from kimi_ref.export import export
 from kimi_ref.pytest_plugin.discovery import discover
 from kimi_ref.weights.writer import write_checkpoint
 from tests.backends.ports import one_layer
@@ -138,6 +139,16 @@ def test_files_that_belong_together_are_one_test(tmp_path):
         "m-00001-of-00002.gguf": "artifact",
         **dict.fromkeys(["taps", "runs/a.pt", "runs/b.pt"], "dump"),
     }
+
+
+@pytest.mark.parity
+def test_the_installed_plugin_judges_a_real_export(folder, tmp_path):
+    export(kimi_ref.load(folder / "checkpoint"), folder / "graphs", "pt2", max_tokens=32)
+    (tmp_path / "elsewhere").mkdir()
+    command = [sys.executable, "-m", "pytest", "-m", "parity", f"--kimi-artifacts={folder}"]
+    done = subprocess.run(command, cwd=tmp_path / "elsewhere", capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "graphs  PASS: pt2" in done.stdout
 
 
 def test_the_plugin_costs_other_projects_no_import(tmp_path):

@@ -126,8 +126,8 @@ def test_weights_that_it_would_leave_random_are_refused(tmp_path):
     model = kimi_ref.load("kimi-k2-tiny")
     TransformersBackend.write_checkpoint(model, folder := tmp_path / "checkpoint")
     document = json.loads((folder / "config.json").read_text())
-    for key, value in [("num_hidden_layers", 4), ("intermediate_size", 8)]:
-        (folder / "config.json").write_text(json.dumps(document | {key: value}))
+    for change in [{"num_hidden_layers": 4}, {"intermediate_size": 8}, {"model_type": "kimi_k2"}]:
+        (folder / "config.json").write_text(json.dumps(document | change))
         with pytest.raises(InputError, match="weights random"):
             check(model, folder, backend="transformers")
     (folder / "model.safetensors").write_bytes(b"\x08")
@@ -135,11 +135,8 @@ def test_weights_that_it_would_leave_random_are_refused(tmp_path):
         check(model, folder, backend="transformers")
 
 
-@pytest.mark.parametrize(
-    ("release", "names"),
-    [("kimi-k2", None), ("kimi-k2.5", "transformers-k2.5"), ("kimi-linear", "transformers-linear")],
-)
-def test_a_recording_of_generate_is_judged(release, names, tmp_path):
+@releases
+def test_a_recording_of_generate_is_judged(release, tmp_path):
     model = kimi_ref.load(f"{release}-tiny")
     network = to_transformers(model, torch.bfloat16)
     grids = [(1, 4, 6)] if model.config.vision else []
@@ -147,10 +144,10 @@ def test_a_recording_of_generate_is_judged(release, names, tmp_path):
     if grids:
         inputs["image_grid_thw"] = inputs.pop("grid_thws")
         inputs["pixel_values"] = inputs["pixel_values"].bfloat16()
-    with kimi_ref.record(network, tmp_path / "dump.safetensors", names=names):
+    with kimi_ref.record(network, tmp_path / "dump.safetensors"):
         network.generate(**inputs, max_new_tokens=3, do_sample=False)
 
     report = kimi_ref.diff(model, tmp_path / "dump.safetensors")
     assert (report.verdict, report.part) == ("pass", None), str(report)
-    assert set(report.unrecognised) <= {"model.rotary_emb"}
+    assert all(name.endswith("rotary_emb") for name in report.unrecognised)
     assert not any("cache" in line for line in report.idle)

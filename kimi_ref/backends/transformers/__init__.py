@@ -65,6 +65,9 @@ class TransformersBackend(Backend):
     def write_checkpoint(cls, model: Kimi, folder: Path) -> None:
         write_dialect(model, folder)
 
+    def weights(self) -> Mapping[str, Tensor] | None:
+        return self.network.state_dict() if self.artifact else None
+
     @torch.no_grad()
     def run(self, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
         if unknown := [name for name in inputs if name not in _TAKEN]:

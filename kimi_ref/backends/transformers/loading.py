@@ -91,7 +91,7 @@ def quiet() -> Iterator[None]:
     logging.set_verbosity_error()
     logging.disable_progress_bar()
     try:
-        with warnings.catch_warnings(action="ignore", category=FutureWarning):
+        with warnings.catch_warnings(action="ignore"):
             yield
     finally:
         logging.set_verbosity(level)
@@ -105,6 +105,8 @@ def load_folder(folder: Path, config: Config, dtype: torch.dtype, **options: Any
 
     read_json(folder / "config.json")
     network_class = getattr(transformers, CLASSES[release_like(config).release])
+    if (moe := config.text.moe) and (moe.expert_width % 8 or config.text.width % 8):
+        options.setdefault("experts_implementation", "eager")  # its default needs aligned rows
     options = {"attn_implementation": "sdpa"} | options
     try:
         with quiet():
