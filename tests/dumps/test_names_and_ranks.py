@@ -31,7 +31,7 @@ def test_renaming_keeps_the_dumps_spelling(names, theirs, ours):
 
 
 def test_a_json_file_as_windows_saves_it(tmp_path):
-    text = json.dumps({"format_version": 1, "out": "logits"}, indent=1).replace("\n", "\r\n")
+    text = json.dumps({"format_version": 1.0, "out": "logits"}, indent=1).replace("\n", "\r\n")
     (path := tmp_path / "names.json").write_text(text, encoding="utf-8-sig", newline="")
     assert list(open_dump({"out": X}, path)) == list(open_dump({"out": X}, str(path))) == ["logits"]
     path.write_text('{"format_version": 2}')

@@ -43,9 +43,9 @@ def _reading(path: Path, kind: str) -> Iterator[None]:
 
 
 def check_version(path: object, version: object, newest: int) -> None:
-    if not re.fullmatch(r"[1-9][0-9]{0,8}", str(version)):
+    if not (whole := re.fullmatch(r"([1-9][0-9]{0,8})(\.0)?", str(version))):
         raise InputError(f"{path}: {VERSION_KEY} must be a whole number, got {version!r}")
-    if int(str(version)) > newest:
+    if int(whole[1]) > newest:
         raise InputError(
             f"{path}: is in format version {version}, and this kimi-ref reads up to {newest}; "
             "upgrade it"
