@@ -1,7 +1,6 @@
 """`kimi-ref inspect` on all of K3's header entries, beside safetensors merely listing them.
 
 The shards are sparse files: real headers, and holes for 1.56 TB of data.
-Run: python benchmarks/inspect_headers.py
 """
 
 import json
@@ -9,11 +8,11 @@ import resource
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
+from benchmarks.measure import show
 from kimi_ref.presets import RELEASES
-from kimi_ref.weights.checkpoint import stored_bytes
+from kimi_ref.weights.checkpoint import many_names, stored_bytes
 from kimi_ref.weights.names import stored_tensors
 from kimi_ref.weights.writer import config_document, plan_shards, write_index, write_shard
 
@@ -27,6 +26,7 @@ for path in pathlib.Path(sys.argv[1]).glob("*.safetensors"):
 """
 
 
+@many_names()
 def write_hollow_k3(folder: Path) -> int:
     preset = RELEASES["kimi-k3"]
     table = stored_tensors(preset.config, preset.storage)
@@ -38,31 +38,32 @@ def write_hollow_k3(folder: Path) -> int:
     return len(table)
 
 
-def timed(what: str, *arguments: str, status: int = 0) -> float:
-    """A new process's CPU seconds, imports included."""
-    before, start = resource.getrusage(resource.RUSAGE_CHILDREN), time.perf_counter()
+def cpu_seconds(*arguments: str, status: int = 0) -> float:
+    """Of a new process, imports included."""
+    before = resource.getrusage(resource.RUSAGE_CHILDREN)
     done = subprocess.run([sys.executable, *arguments], capture_output=True, text=True)
-    after, wall = resource.getrusage(resource.RUSAGE_CHILDREN), time.perf_counter() - start
-    assert done.returncode == status, done.stdout + done.stderr
-    cpu = after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
-    print(f"{what:32}{cpu:5.1f} s of CPU, {wall:5.1f} s in all")
-    return cpu
+    after = resource.getrusage(resource.RUSAGE_CHILDREN)
+    if done.returncode != status:
+        raise SystemExit(done.stdout + done.stderr)
+    return after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
 
 
-def main() -> int:
+def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
-        print(f"{write_hollow_k3(Path(folder)):,} entries")
+        print(f"inspect on {write_hollow_k3(Path(folder)):,} entries (CPU time of a new process)")
         inspect = "-m", "kimi_ref", "inspect", folder
-        peer = timed("safetensors, listing them", "-c", LISTING, folder)
-        sound = timed("inspect", *inspect)
+        peer = cpu_seconds("-c", LISTING, folder)
+        show("safetensors, listing them", f"{peer:.1f} s")
+        seconds = {"a sound checkpoint": cpu_seconds(*inspect)}
         config = Path(folder) / "config.json"
         document = json.loads(config.read_text())
         document["text_config"]["moe_intermediate_size"] //= 2
         config.write_text(json.dumps(document))
-        broken = timed("inspect, every expert misshapen", *inspect, status=1)
-    print(f"inspect takes {sound / peer:.1f}x the listing; the target is {TARGET_SECONDS} s")
-    return int(max(sound, broken) > TARGET_SECONDS)
+        seconds["every expert misshapen"] = cpu_seconds(*inspect, status=1)
+    for label, taken in seconds.items():
+        figure = f"{taken:.1f} s, {taken / peer:.1f}x"
+        show(label, figure, f"under {TARGET_SECONDS} s", taken < TARGET_SECONDS)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

@@ -9,7 +9,6 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor
 
@@ -48,15 +47,21 @@ def _least_factor(source: Tensor) -> float:
     return 0.15 if len(group) == _GROUP and len(group.unique()) <= 16 else SIXTEEN_BITS
 
 
-def _rescaled(port: Tensor, source: Tensor) -> Tensor:
-    """Values in runs that share one wrong factor, as a block with another's scale does."""
+def _rescaled_runs(port: Tensor, source: Tensor) -> Tensor:
+    found, width = torch.zeros_like(source, dtype=torch.bool), source.shape[1] // _GROUP * _GROUP
+    port, source = (x[:, :width].unflatten(1, (width // _GROUP, _GROUP)) for x in (port, source))
     ratio = port / source
-    alike = (ratio.diff().abs() < 0.01 * ratio[:, 1:].abs()) & (source.abs().diff() != 0)
-    alike &= (ratio[:, 1:] - 1).abs() > 0.02 + _least_factor(source)
-    groups = F.pad(alike, (1, -source.shape[1] % _GROUP)).unflatten(1, (-1, _GROUP))
-    in_rows = (groups & (groups.sum(2, keepdim=True) >= _GROUP // 2)).flatten(1)
-    in_columns = groups.flatten(1) & (groups.flatten(1).sum(0) > max(_GROUP, len(source) // 2))
-    return in_rows | in_columns
+    low, high = ratio.nan_to_num(math.inf).amin(2), ratio.nan_to_num(-math.inf).amax(2)
+    # On a slightly different grid, FP8 values can all move by 3%, and 4-bit ones by far more.
+    runs = (high - low < 0.01 * high.abs()) & ((high - 1).abs() > 0.05)
+    levels = (source[runs].abs().sort().values.diff() != 0).sum(1) + 1
+    found[:, :width:_GROUP] = runs.masked_scatter(runs, levels > 9)
+    return found
+
+
+def _rescaled(port: Tensor, source: Tensor) -> Tensor:
+    """Where a run of values shares one wrong factor, as a block with another's scale does."""
+    return _rescaled_runs(port, source) | _rescaled_runs(port.T, source.T).T
 
 
 def _vector_fault(port: Tensor, source: Tensor) -> str | None:

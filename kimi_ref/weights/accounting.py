@@ -1,6 +1,7 @@
 """Accounts for every tensor of a checkpoint, from headers alone."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
+from functools import lru_cache
 from itertools import islice
 from typing import Literal, NamedTuple
 
@@ -30,22 +31,24 @@ class Problem(NamedTuple):
     detail: str = ""
 
 
-def _fits(name: str, found: Header, wanted: Header) -> bool:
-    if name.endswith("A_log"):  # one per head: [1, 1, H, 1], or flat and perhaps padded
+@lru_cache(maxsize=256)
+def _misfit(leaf: str, found: Header, wanted: Header) -> str | None:
+    if leaf == "A_log":  # one per head: [1, 1, H, 1], or flat and perhaps padded
         (heads,) = wanted.shape
         fits = found.shape == (1, 1, heads, 1) or (
             len(found.shape) == 1 and found.shape >= (heads,)
         )
     else:
         fits = found.shape == wanted.shape
-    kinds = (FLOATS, ("I32", "I64") if name.endswith("_shape") else (), (wanted.dtype,))
-    return fits and any(found.dtype in kind and wanted.dtype in kind for kind in kinds)
+    kinds = (FLOATS, ("I32", "I64") if leaf == "weight_shape" else (), (wanted.dtype,))
+    if fits and any(found.dtype in kind and wanted.dtype in kind for kind in kinds):
+        return None
+    dtype = "a float type" if wanted.dtype in FLOATS else wanted.dtype
+    return f"is {list(found.shape)} {found.dtype}, not {list(wanted.shape)} in {dtype}"
 
 
-def _wanted(
-    name: str, shape: Shape, headers: Mapping[str, Header], blocking: Blocking
-) -> dict[str, Header]:
-    kind = stored_kind(name, headers) if len(shape) == 2 else None
+@lru_cache(maxsize=256)
+def _wanted(kind: str | None, shape: Shape, blocking: Blocking) -> dict[str, Header]:
     return stored_parts(kind, shape, blocking) if kind else {"": Header(shape, "BF16")}
 
 
@@ -60,17 +63,14 @@ def find_problems(weights: Weights, part: Part) -> Iterator[Problem]:
     headers, spelt = source.headers, source.spelling if isinstance(source, Released) else {}
     unclaimed = set(headers)
     for weight, shape in weight_shapes(weights.config):
-        for suffix, wanted in _wanted(weight, shape, headers, weights.blocking).items():
+        kind = stored_kind(weight, headers) if len(shape) == 2 else None
+        for suffix, wanted in _wanted(kind, shape, weights.blocking).items():
             name = weight + suffix
             unclaimed.discard(name)
             if (found := headers.get(name)) is None:
                 if part.holds(weight):
                     yield Problem("missing", name)
-            elif found != wanted and not _fits(name, found, wanted):
-                dtype = "a float type" if wanted.dtype in FLOATS else wanted.dtype
-                detail = (
-                    f"is {list(found.shape)} {found.dtype}, not {list(wanted.shape)} in {dtype}"
-                )
+            elif found != wanted and (detail := _misfit(name.rpartition(".")[2], found, wanted)):
                 yield Problem("misshapen", spelt.get(name, name), detail)
     for name in sorted(unclaimed):
         if not _unused(name, headers[name]):

@@ -1,10 +1,12 @@
 """Safetensors files on disk: one, or shards with an index. Only headers are read up front."""
 
+import gc
 import json
 import math
 import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -15,7 +17,7 @@ from tqdm import tqdm
 
 from kimi_ref.errors import InputError
 from kimi_ref.files import read_json, refuse_lfs_pointer
-from kimi_ref.weights.formats import Header
+from kimi_ref.weights.formats import Header, allocate
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 STORED_DTYPES = {
@@ -43,6 +45,18 @@ def is_there(path: Path) -> bool:
 
 
 @contextmanager
+def many_names() -> Iterator[None]:
+    """Pauses the cycle collector, which would walk K3's half a million entries again and again."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@contextmanager
 def open_safetensors(path: Path) -> Iterator[Any]:
     """Opened for each use, so that no mapping keeps the pages that were read resident."""
     if not is_there(path):
@@ -66,7 +80,8 @@ def _read_entries(path: Path) -> tuple[dict[str, dict[str, Any]], int]:
 
 
 def _headers(entries: dict[str, dict[str, Any]]) -> dict[str, Header]:
-    return {name: Header(tuple(entry["shape"]), entry["dtype"]) for name, entry in entries.items()}
+    header = cache(Header)  # thousands of experts share one
+    return {name: header(tuple(entry["shape"]), entry["dtype"]) for name, entry in entries.items()}
 
 
 def read_headers(path: Path) -> dict[str, Header]:
@@ -91,7 +106,10 @@ def list_shards(folder: Path, needed: Callable[[str], bool]) -> dict[str, bool]:
     """A folder's shards, and whether each holds a tensor that is needed."""
     if (folder / INDEX).exists():
         listed = read_index(folder / INDEX)
-        wanted = {shard for name, shard in listed.items() if needed(name)}
+        wanted: set[str] = set()
+        for name, shard in listed.items():
+            if shard not in wanted and needed(name):
+                wanted.add(shard)
         return {shard: shard in wanted for shard in sorted(set(listed.values()))}
     files = sorted(path.name for path in folder.glob("[!.]*.safetensors"))
     if not files and any(folder.glob("pytorch_model*.bin")):
@@ -112,7 +130,7 @@ class Checkpoint:
                 if required:
                     raise
                 continue
-            if twice := entries.keys() & self.headers.keys():
+            if twice := [name for name in entries if name in self.headers]:
                 name = min(twice)
                 raise InputError(f"{folder}: {name} is in both {self.places[name][0]} and {shard}")
             self.headers |= _headers(entries)
@@ -122,7 +140,7 @@ class Checkpoint:
         """Reads by offset: safetensors would parse a shard's thousands of entries each time."""
         (shape, dtype), (shard, offset) = self.headers[name], self.places[name]
         first, last, _ = rows.indices(shape[0])
-        values = torch.empty(last - first, *shape[1:], dtype=STORED_DTYPES[dtype], device="cpu")
+        values = allocate((last - first, *shape[1:]), STORED_DTYPES[dtype])
         try:
             with (self.folder / shard).open("rb") as file:
                 file.seek(offset + first * stored_bytes(Header(shape[1:], dtype)))

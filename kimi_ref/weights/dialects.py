@@ -36,6 +36,15 @@ _RENAMES = [
 ]
 _FEED_FORWARD = re.compile(r"(.*model\.layers\.(\d{1,9}))\.(?:mlp|block_sparse_moe)\b(.*)")
 _STACK = re.compile(r"(.*\.experts)\.(gate_up|gate|up|down)_proj(_scale_inv)?")
+_FUSED = (
+    *("_proj", "_proj_scale_inv", ".conv1d.weight"),
+    *(".attn.q_proj.weight", ".attn.q_proj.bias", ".self_wqkv.weight"),
+)
+
+
+def _paired(rows: Tensor, heads: int) -> Tensor:
+    """Transformers' tower keeps each head's pairs of q and k channels in two halves."""
+    return rearrange(rows, "(head half pair) ... -> (head pair half) ...", head=heads, half=2)
 
 
 def respeller(config: Config) -> Callable[[str], str]:
@@ -73,12 +82,15 @@ class Released:
         for stored in source.headers:
             if (name := respell(stored)) != stored and name not in self.headers:
                 self.headers[name], self.spelling[name] = self.headers.pop(stored), stored
-        for name in [name for name in self.headers if name.endswith(("_proj", "_proj_scale_inv"))]:
-            self._unstack(name)
-        for name in [name for name in self.headers if name.endswith(".conv1d.weight")]:
-            self._split_convolution(name)
-        for name in [name for name in self.headers if ".attn.q_proj." in name]:
-            self._join_qkv(name)
+        for name in [name for name in self.headers if name.endswith(_FUSED)]:
+            if name.endswith(".conv1d.weight"):
+                self._split_convolution(name)
+            elif ".attn.q_proj." in name:
+                self._join_qkv(name)
+            elif name.endswith(".self_wqkv.weight"):
+                self._restore_query(name)
+            else:
+                self._unstack(name)
         prefix = "language_model." if config.vision else ""
         head, embedding = f"{prefix}lm_head.weight", f"{prefix}model.embed_tokens.weight"
         if tied and head not in self.headers and embedding in self.headers:
@@ -135,7 +147,6 @@ class Released:
             self._replace([name], header, {new: partial(view, n) for n, new in enumerate(names)})
 
     def _join_qkv(self, name: str) -> None:
-        """Transformers' tower also keeps each head's pairs of q and k channels in two halves."""
         names = [name.replace(".q_proj.", f".{letter}_proj.") for letter in "qkv"]
         (shape, dtype), vision = self.headers[name], self.config.vision
         if not vision or shape[:1] != (vision.attention_width,):
@@ -143,10 +154,20 @@ class Released:
 
         def view(rows: slice) -> Tensor:
             q, k, v = (self.source.read(self._of(part)) for part in names)
-            layout = "(head half pair) ... -> (head pair half) ..."
-            q, k = (rearrange(x, layout, head=vision.heads, half=2) for x in (q, k))
-            return torch.cat([q, k, v])[rows]
+            return torch.cat([_paired(q, vision.heads), _paired(k, vision.heads), v])[rows]
 
         if all(self.headers.get(part) == (shape, dtype) for part in names):
             joined = name.replace(".attn.q_proj.", ".wqkv.")
             self._replace(names, Header((3 * shape[0], *shape[1:]), dtype), {joined: view})
+
+    def _restore_query(self, name: str) -> None:
+        """With no query latent, `save_pretrained` takes the decoder's `q_proj` for the tower's."""
+        header, stored, vision = self.headers[name], self._of(name), self.config.vision
+        if not (vision and header.shape and header.shape[0] % (2 * vision.heads) == 0):
+            return
+
+        def view(rows: slice) -> Tensor:
+            layout = "(head pair half) ... -> (head half pair) ..."
+            return rearrange(self.source.read(stored), layout, head=vision.heads, half=2)[rows]
+
+        self._replace([name], header, {name.replace("self_wqkv", "self_attn.q_proj"): view})

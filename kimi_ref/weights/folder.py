@@ -10,7 +10,7 @@ from kimi_ref.errors import InputError
 from kimi_ref.files import read_json
 from kimi_ref.presets import PRESETS
 from kimi_ref.weights.accounting import refuse_problems
-from kimi_ref.weights.checkpoint import Checkpoint, list_shards
+from kimi_ref.weights.checkpoint import Checkpoint, list_shards, many_names
 from kimi_ref.weights.config_json import is_tied, parse_config, release_of
 from kimi_ref.weights.dialects import Released, respeller
 from kimi_ref.weights.formats import Header
@@ -57,6 +57,7 @@ class Folder:
         source = Released(Checkpoint(self.path, shards), self.config, self.tied)
         return Weights(str(self.path), self.config, source, self.blocking)
 
+    @many_names()
     def checked_weights(self, part: Part) -> Weights:
         weights = self.weights(self.shards(part.holds))
         refuse_problems(weights, part)

@@ -14,7 +14,7 @@ from kimi_ref.files import read_json
 from kimi_ref.weights.checkpoint import STORED_DTYPES, Checkpoint, list_shards
 from kimi_ref.weights.config_json import is_tied
 from kimi_ref.weights.dialects import Released, respeller
-from kimi_ref.weights.formats import Blocking, Header
+from kimi_ref.weights.formats import Header
 from kimi_ref.weights.hub import snapshot_of
 from kimi_ref.weights.part import Part
 from kimi_ref.weights.quantisation import parse_blocking
@@ -67,7 +67,9 @@ def open_foreign(given: Any, config: Config, part: Part) -> tuple[Weights, bool]
     else:
         folder, shards = path.absolute().parent, {path.name: True}
     checkpoint, stated = Checkpoint(folder, shards), folder / "config.json"
-    document = read_json(stated) if stated.exists() else {}
-    blocking = parse_blocking(document, str(stated)) if document else Blocking()
+    # A file of plain floats may lie beside any config.
+    described = is_folder or any(".weight_" in name for name in checkpoint.headers)
+    document = read_json(stated) if described and stated.exists() else {}
+    blocking = parse_blocking(document, str(stated))
     source = Released(checkpoint, config, is_tied(document))
     return Weights(str(path), config, source, blocking), is_folder and bool(document)

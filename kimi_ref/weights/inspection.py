@@ -9,7 +9,7 @@ from typing import Any
 
 from kimi_ref.presets import RELEASES, Storage
 from kimi_ref.weights.accounting import find_problems
-from kimi_ref.weights.checkpoint import is_there, readable_size
+from kimi_ref.weights.checkpoint import is_there, many_names, readable_size
 from kimi_ref.weights.folder import Folder
 from kimi_ref.weights.part import Part
 from kimi_ref.weights.patterns import group_names
@@ -67,6 +67,7 @@ def _narrowed(weights: Weights, release: str) -> Iterator[tuple[str, str, str]]:
             yield "narrowed", name, f"is {header.dtype}, where the release has F32"
 
 
+@many_names()
 def inspect_checkpoint(
     folder: str | os.PathLike[str],
     layers: str | Iterable[int] | None = None,

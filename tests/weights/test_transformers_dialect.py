@@ -89,7 +89,7 @@ def born_in_transformers(kind):
     text = {"vocab_size": 64, "hidden_size": 32, "intermediate_size": 40, "num_hidden_layers": 3}
     text |= {"num_attention_heads": 2, "num_key_value_heads": 2, "kv_lora_rank": 12}
     text |= {"qk_nope_head_dim": 8, "qk_rope_head_dim": 4, "v_head_dim": 6, "q_lora_rank": None}
-    text |= {"moe_intermediate_size": 10, "num_experts_per_tok": 2, "n_group": 2, "topk_group": 1}
+    text |= {"moe_intermediate_size": 16, "num_experts_per_tok": 2, "n_group": 2, "topk_group": 1}
     text |= dict.fromkeys(["pad_token_id", "bos_token_id", "eos_token_id"])
     if kind == "linear":
         text |= {"num_local_experts": 6, "linear_num_heads": 3, "linear_head_dim": 8}
