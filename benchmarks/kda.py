@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers.models.kimi_linear import modeling_kimi_linear as hf
 
-from benchmarks.measure import heading, race, require_agreement, show
+from benchmarks.measure import cost_of, heading, race, require_agreement, show
 from kimi_ref.text.kda import chunked_kda, recurrent_kda
 
 TOKENS, HEADS, WIDTH = 1024, 16, 128
@@ -44,29 +44,45 @@ def peers() -> dict[str, Callable[..., tuple[Tensor, Tensor]]]:
     }
 
 
+def state_products(dtype: torch.dtype, chunk: int = 32) -> Callable[[], None]:
+    """What no chunked form can avoid: reading the state with q and k, and writing to it."""
+    state, rows = (torch.zeros(HEADS, n, WIDTH, dtype=dtype) for n in (WIDTH, 2 * chunk))
+
+    def run() -> None:
+        for _ in range(TOKENS // chunk):
+            state.baddbmm_(rows[:, :chunk].mT, rows.bmm(state)[:, chunk:])
+
+    return run
+
+
+def compare(strongest: float) -> None:
+    single = inputs(strongest)
+    double = [x.double() for x in single]
+    expected = recurrent_kda(*double)
+    runs = {name: partial(form, *single) for name, form in peers().items()}
+    runs |= {"float32": partial(chunked_kda, *single), "float64": partial(chunked_kda, *double)}
+    times = {}
+    for name, run in runs.items():
+        cost = cost_of(run)
+        times[name], tolerance = cost.seconds, {"float64": 1e-12, "float32": 1e-5}.get(name, 1e-2)
+        for ours, theirs in zip(expected, cost.result, strict=True):
+            require_agreement(name, theirs.flatten(2), ours.flatten(2), tolerance)
+    rivals = sorted(times.keys() - TARGETS.keys(), key=times.__getitem__)[:2]
+    floors = {f"{name} state products": state_products(getattr(torch, name)) for name in TARGETS}
+    times |= race({name: runs[name] for name in [*rivals, *TARGETS]} | floors, rounds=5)
+    for name, seconds in times.items():
+        show(name, f"{seconds * 1e3:.0f} ms")
+    fastest = min(rivals, key=times.__getitem__)
+    for name, target in TARGETS.items():
+        ratio = times[fastest] / times[name]
+        show(f"{name} over {fastest}", f"{ratio:.1f}x", f"{target}x", ratio >= target)
+
+
 def main() -> None:
     heading(f"KDA, {TOKENS} tokens, {HEADS} heads of {WIDTH}")
     for label, strongest in DECAYS.items():
-        single = inputs(strongest)
-        double = [x.double() for x in single]
-        runs = {name: partial(form, *single) for name, form in peers().items()}
-        runs |= {"float32": partial(chunked_kda, *single), "float64": partial(chunked_kda, *double)}
-        expected, state = recurrent_kda(*double)
-        for name, run in runs.items():
-            tolerance = {"float64": 1e-12, "float32": 1e-5}.get(name, 1e-2)
-            out, last = run()
-            require_agreement(name, out.flatten(2), expected.flatten(2), tolerance)
-            require_agreement(name, last.flatten(2), state.flatten(2), tolerance)
-        once = race(runs, rounds=1)
-        finalists = [*sorted(peers(), key=once.__getitem__)[:3], *TARGETS]
-        times = race({name: runs[name] for name in finalists}, rounds=7)
-        fastest = min(finalists[:3], key=times.__getitem__)
         print(f"log decays from 0 to -{strongest:g} ({label})")
-        for name, seconds in (once | times).items():
-            show(name, f"{seconds * 1e3:.0f} ms")
-        for name, target in TARGETS.items():
-            ratio = times[fastest] / times[name]
-            show(f"{name} over {fastest}", f"{ratio:.1f}x", f"{target}x", ratio >= target)
+        compare(strongest)
 
 
 if __name__ == "__main__":

@@ -36,8 +36,9 @@ class StoredMatrix(Tensor):
     def linear(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
         parts, row = [], 0
         for block in self.weights.blocks(self.stored_name, self.like.dtype):
-            rows, row = slice(row, row + len(block)), row + len(block)
-            parts.append(F.linear(x, block.to(x.device), None if bias is None else bias[rows]))
+            offsets = None if bias is None else bias[row : row + len(block)]
+            parts.append(F.linear(x, block.to(x.device), offsets))
+            row += len(block)
             del block  # so that the next one takes its place in the cache
         return torch.cat(parts, dim=-1)
 
@@ -91,9 +92,8 @@ class OnDemandLinear(OnDemand, nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
         if not self.streams("weight"):
             return super().forward(input)
-        return StoredMatrix.of(self.store, self.stored["weight"], self.like).linear(
-            input, self.bias
-        )
+        weight = StoredMatrix.of(self.store, self.stored["weight"], self.like)
+        return weight.linear(input, self.bias)
 
 
 class OnDemandEmbedding(OnDemand, nn.Embedding):

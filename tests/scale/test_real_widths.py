@@ -68,7 +68,7 @@ def test_near_ties_among_896_experts_are_met_and_allowed(choice):
         ("router", "router-bias-in-weights", "", f"{LAYER(0)}.block_sparse_moe.gate.topk_weight"),
         ("router", "router-bias-dropped", "", f"{LAYER(0)}.block_sparse_moe.gate.topk_idx"),
         ("experts", "experts-weakest-dropped", "", f"{LAYER(0)}.block_sparse_moe"),
-        ("tower", "rope2d-axes-swapped", BLOCK(1), BLOCK(1)),
+        ("tower", "rope2d-axes-swapped", BLOCK(1), f"{BLOCK(1)}.wo"),
     ],
 )
 def test_a_planted_fault_is_located(case, mistake, at, tap):
