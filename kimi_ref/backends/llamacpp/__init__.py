@@ -22,6 +22,7 @@ from kimi_ref.backends.base import Backend, Capabilities, Options
 from kimi_ref.backends.deviation import Deviation
 from kimi_ref.backends.engine_inputs import EMBEDDED_PADS, plan_steps
 from kimi_ref.backends.llamacpp import worker
+from kimi_ref.backends.llamacpp.layout import in_tower, is_experts
 from kimi_ref.backends.llamacpp.reader import GgufWeights, find_files
 from kimi_ref.backends.llamacpp.taps import TEXT_TAPS, TOWER_TAPS, text_taps, tower_taps
 from kimi_ref.backends.llamacpp.writer import write_gguf
@@ -70,13 +71,7 @@ class LlamaCpp(Backend):
         self._file = shards[0]
         self._weights = GgufWeights(model, shards, self._tower)
         self.capabilities = Capabilities(images=bool(self._tower), steps=True, chunks=True)
-
-        text, vision = self._weights.types(tower=False), self._weights.types(tower=True)
-        self.precision = {"text": _narrowest(text | {"F32"})}
-        if self._tower:  # pixels and the GELU table are float16, whatever the weights
-            self.precision = {**self.precision, "vision": _narrowest(vision | {"F16"})}
-        if (text | vision) - set(_FLOAT_TYPES.values()):
-            self.declare = ("int8-activations",)
+        self.precision, self.declare = _arithmetic(self._weights.matrix_types())
 
     @classmethod
     def write_checkpoint(cls, model: Kimi, folder: Path) -> None:
@@ -148,8 +143,19 @@ class LlamaCpp(Backend):
             return [_read_graph(folder / f"{part}.npz") for part in ("tower", "text")]
 
 
-def _narrowest(types: set[str]) -> str:
-    return next(precision for precision, kind in _FLOAT_TYPES.items() if kind in types)
+def _arithmetic(types: Mapping[str, str]) -> tuple[dict[str, str], tuple[str, ...]]:
+    """The precision of each half, and the declarations, that these tensors' types bring."""
+
+    def narrowest(tower: bool, at_most: str) -> str:
+        found = {at_most, *(kind for name, kind in types.items() if in_tower(name) == tower)}
+        return next(precision for precision, kind in _FLOAT_TYPES.items() if kind in found)
+
+    # The tower's pixels and its table of GELU are float16, whatever the weights.
+    precision = {"text": narrowest(False, "F32"), "vision": narrowest(True, "F16")}
+    if not (quantised := [n for n, kind in types.items() if kind not in _FLOAT_TYPES.values()]):
+        return precision, ()
+    only_experts = all(map(is_experts, quantised))
+    return precision, ("int8-expert-activations" if only_experts else "int8-activations",)
 
 
 def _read_graph(path: Path) -> dict[str, list[Tensor]]:

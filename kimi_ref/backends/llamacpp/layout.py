@@ -125,6 +125,10 @@ def in_tower(stored: str) -> bool:
     return stored.startswith(("v.", "mm."))
 
 
+def is_experts(stored: str) -> bool:
+    return stored.endswith("_exps.weight")
+
+
 def kv_b_names(stored: str) -> tuple[str, str]:
     return stored.replace("kv_b", "k_b"), stored.replace("kv_b", "v_b")
 

@@ -1,6 +1,5 @@
 """GGUF files read back: which files make up a model, and their weights by released names."""
 
-import math
 import re
 from pathlib import Path
 from typing import Any
@@ -9,13 +8,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kimi_ref.backends.engine_weights import EngineWeights, join_kv_b
+from kimi_ref.backends.engine_weights import EngineWeights, join_kv_b, split_kv_b
 from kimi_ref.backends.llamacpp import layout
 from kimi_ref.errors import InputError
 from kimi_ref.files import refuse_lfs_pointer
 from kimi_ref.model import Kimi
+from kimi_ref.weights.formats import Shape
 from kimi_ref.weights.held import Held
-from kimi_ref.weights.names import parameter_of
+from kimi_ref.weights.names import parameter_of, parameter_shapes
 
 _SHARD = re.compile(r"-\d{5}-of-(\d{5})\.gguf$")
 _OF_QKV = re.compile(r"attn_[qkv]\.")
@@ -80,41 +80,44 @@ class GgufWeights(EngineWeights):
         kind = layout.architecture(model.config)
         self._expect(readers[0], "general.architecture", kind)
         self._expect(readers[0], f"{kind}.block_count", model.config.text.layers)
-        for name, shape in self.shapes.items():
-            self._check_size(name, math.prod(shape))
+        for name in self.shapes:
+            self._check_shapes(name)
 
     def _expect(self, reader: Any, key: str, expected: object) -> None:
         field = reader.get_field(key)
         if (found := field and field.contents()) != expected:
             raise InputError(f"{self.where}: {key} is {found!r}, but the source's is {expected!r}")
 
-    def _stored_names(self, name: str) -> tuple[str, ...]:
-        stored = layout.gguf_name(name, self.config)
-        if stored in self.tensors:
-            return (stored,)
-        if name.endswith("kv_b_proj.weight"):
-            return layout.kv_b_names(stored)
-        joined = _OF_QKV.sub("attn_qkv.", stored)  # by the converter's --fuse-qkv
-        return (joined if joined in self.tensors else stored,)
+    def _stored_shapes(self, name: str) -> dict[str, Shape]:
+        """The tensors of this file that hold a weight, and the shapes that they should have."""
+        stored, shape = layout.gguf_name(name, self.config), self.shapes[name]
+        if layout.is_experts(stored):
+            return {stored: parameter_shapes(self.config)[parameter_of(name)[0]]}
+        if stored not in self.tensors and name.endswith("kv_b_proj.weight"):
+            halves = split_kv_b(torch.empty(shape, device="meta"), self.config)
+            return {
+                n: half.shape for n, half in zip(layout.kv_b_names(stored), halves, strict=True)
+            }
+        fused = _OF_QKV.sub("attn_qkv.", stored)  # by the converter's --fuse-qkv
+        if stored not in self.tensors and fused in self.tensors:
+            return {fused: (3 * shape[0], *shape[1:])}
+        return {stored: shape}
 
-    def _check_size(self, name: str, expected: int) -> None:
-        names, moe = self._stored_names(name), self.config.text.moe
-        if absent := [stored for stored in names if stored not in self.tensors]:
-            raise InputError(f"{self.where}: lacks {absent[0]}, which holds the source's {name}")
-        if moe and parameter_of(name)[1] is not None:
-            expected *= moe.experts
-        elif "attn_qkv" in names[0] and not layout.in_tower(names[0]):
-            expected *= 3
-        if (found := sum(self.tensors[stored].n_elements for stored in names)) != expected:
-            raise InputError(
-                f"{self.where}: {names[0]} has {found:,} values where the source's {name} calls "
-                f"for {expected:,}; was it converted from another model?"
-            )
+    def _check_shapes(self, name: str) -> None:
+        for stored, shape in self._stored_shapes(name).items():
+            if stored not in self.tensors:
+                raise InputError(f"{self.where}: lacks {stored}, which holds the source's {name}")
+            found = self.tensors[stored].shape[::-1].tolist()
+            if [size for size in found if size != 1] != [size for size in shape if size != 1]:
+                raise InputError(
+                    f"{self.where}: {stored} has shape {found} where the source's {name} calls "
+                    f"for {list(shape)}; was it converted from another model?"
+                )
 
-    def types(self, tower: bool) -> set[str]:
-        """The ggml types in which the tower, or the text model, is stored."""
-        tensors = [t for name, t in self.tensors.items() if layout.in_tower(name) == tower]
-        return {tensor.tensor_type.name for tensor in tensors}
+    def matrix_types(self) -> dict[str, str]:
+        """The ggml type of each tensor but the token table, whose rows are only looked up."""
+        types = {name: tensor.tensor_type.name for name, tensor in self.tensors.items()}
+        return {name: kind for name, kind in types.items() if name != "token_embd.weight"}
 
     def _decode(self, stored: str, expert: int | None) -> Tensor:
         import gguf
@@ -127,7 +130,7 @@ class GgufWeights(EngineWeights):
             raise InputError(f"{self.where}: {stored}: {error}") from error
 
     def read(self, name: str) -> Tensor:
-        shape, names = self.shapes[name], self._stored_names(name)
+        shape, names = self.shapes[name], list(self._stored_shapes(name))
         value, *others = (self._decode(stored, parameter_of(name)[1]) for stored in names)
         if others:
             return join_kv_b(value, *others)
@@ -140,8 +143,7 @@ class GgufWeights(EngineWeights):
             return layout.reorder_qk(value, self.config, back=True)
         if "attn_qkv" in names[0]:
             return value.chunk(3)["qkv".index(name.removesuffix("_proj.weight")[-1])]
-        # A matrix keeps its stored shape, so that a transposed one shows.
-        return value.reshape(shape) if name.endswith("conv1d.weight") else value
+        return value.reshape(shape)
 
     def _factor(self, name: str, product: Tensor) -> Tensor:
         """A mix stores norm * proj. Any error in it goes to proj, unless the norm is zero."""

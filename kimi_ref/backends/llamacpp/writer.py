@@ -152,7 +152,7 @@ def _write_file(
     for key, value in metadata.items():
         writer.add_key_value(key, value, scalars.get(type(value), kinds.ARRAY))
     for name, tensor in tensors:
-        wanted = experts if "_exps." in name else matrices
+        wanted = experts if layout.is_experts(name) else matrices
         if tensor.ndim == 1 or any(mark in name for mark in _NEVER_NARROWED):
             wanted = "F32"
         elif tensor.shape[-1] % gguf.GGML_QUANT_SIZES[types[wanted]][0]:

@@ -142,30 +142,31 @@ class MlxVlm(_Mlx):
 
         return load_model(folder)
 
-    def _embed(self, ids: Tensor, patches: Tensor | None, grids: list[list[int]]) -> Any:
+    def _embed(
+        self, ids: Tensor, patches: Tensor | None = None, grids: Tensor | None = None
+    ) -> Any:
         """One prompt, as mlx-vlm's own batching embeds them one by one."""
-        if not grids:
+        if patches is None or grids is None or not len(grids):
             return self._network.get_input_embeddings(_to_mlx(ids)).inputs_embeds
-        assert patches is not None
-        # Its processors give stills as (h, w). One array cannot hold those beside a clip.
-        stills = all(t == 1 for t, _, _ in grids)
         with ExitStack() as stack:
             for name in REPAIRS.keys() & self.options.corrections:
                 REPAIRS[name](self._network.vision_tower, stack)
             return self._network.get_input_embeddings(
                 _to_mlx(ids),
                 _to_mlx(patches.float()).astype(self._dtype),
-                image_grid_hws=_to_mlx(torch.tensor(grids)[:, int(stills) :]),
+                image_grid_hws=_to_mlx(grids),
             ).inputs_embeds
 
     def _prompts(self, inputs: Mapping[str, Tensor]) -> Iterator[Any]:
         config, patches = self.model.config, inputs.get("pixel_values")
         if patches is None or config.vision is None:
-            yield self._embed(inputs["input_ids"], None, [])
+            yield self._embed(inputs["input_ids"])
             return
-        grids = checked_grids(inputs["grid_thws"], config.vision)
+        grids = torch.tensor(checked_grids(inputs["grid_thws"], config.vision))
         ends = list(accumulate(token_counts(inputs["grid_thws"], config.vision), initial=0))
-        first_patch = list(accumulate((t * h * w for t, h, w in grids), initial=0))
+        first_patch = list(accumulate(grids.prod(1).tolist(), initial=0))
+        # Its processors give stills as (h, w), but one array cannot hold those beside a clip.
+        grids = grids[:, 1:] if (grids[:, 0] == 1).all() else grids
         placeholders = torch.full((1, ends[-1]), config.media_token_id or 0)
         first = 0
         for row in inputs.get("input_ids", placeholders):
