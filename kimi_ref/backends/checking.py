@@ -38,6 +38,16 @@ def _notes(runs: list[Run]) -> Iterator[str]:
         yield f"not taps, so not judged: {', '.join(grouped(unread))}"
 
 
+def _part(model: Kimi, runs: list[Run]) -> str | None:
+    """A report counts only what its inputs reach, and a backend without a tower gets no media."""
+    reports = [run.report for run in runs if run.report]
+    with_tower = [report for report in reports if "vision" in report.precision]
+    parts = [report.part for report in with_tower or reports]
+    if all(parts):
+        return max(filter(None, parts), key=len, default=None)
+    return "the text model" if model.config.vision and not with_tower else None
+
+
 def _name_map(names: Any) -> dict[str, str]:
     table = read_json(Path(names)) if isinstance(names, str | os.PathLike) else names or {}
     if not isinstance(table, Mapping) or not all(isinstance(n, str) for n in table.values()):
@@ -138,5 +148,6 @@ def check(
         artifact=runner.artifact,
         runs=tuple(runs),
         failures=tuple(failures),
+        part=_part(model, runs),
         notes=tuple(notes),
     )

@@ -60,6 +60,7 @@ class CheckResult:
     artifact: Path | None
     runs: tuple[Run, ...]
     failures: tuple[Run, ...] = ()  # the smallest input for each different way of failing
+    part: str | None = None  # what was judged, if no run reached the whole model
     notes: tuple[str, ...] = ()
 
     @property
@@ -113,6 +114,7 @@ class CheckResult:
             "backend": self.backend,
             "version": self.version,
             "artifact": self.artifact and str(self.artifact),
+            "part": self.part,
             "idle": self.idle,
             "notes": list(self.notes),
             "failures": [run.to_dict() for run in self.failures],
@@ -126,9 +128,7 @@ class CheckResult:
         runs = f"{count} of {len(self.runs)} run{'s' * (len(self.runs) != 1)}"
         if self.verdict != "pass":
             return f"{self.verdict.upper()}: {subject}, in {runs}"
-        parts = [report.part for report in self.reports]
-        part = max(map(str, parts), key=len) if all(parts) else None
-        scope = f" (only part of the model was judged: {part})" if part else ""
+        scope = f" (only part of the model was judged: {self.part})" if self.part else ""
         largest = max(report.largest_budget for report in self.reports)
         return f"PASS{scope}: {subject}, in {runs}, the largest budget being {largest:.1e}"
 

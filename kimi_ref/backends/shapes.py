@@ -121,7 +121,7 @@ class Shape:
         room = able.max_tokens or self.tokens + least.length(config)
         while least.length(config) > room:
             shorter = {"grids": least.grids[:-1]} if least.grids else {"steps": least.steps[:-1]}
-            least = replace(least, **shorter)  # type: ignore[arg-type]
+            least = replace(least, **shorter)
         tokens = max(1, min(self.tokens, room - least.length(config) + 1))
         padding = min(self.padding, tokens - 1) if able.padding and batch > 1 else 0
         # Decoding after padding on the right would leave a hole, which no engine is asked to take.

@@ -1,7 +1,10 @@
 """`kimi-ref check`"""
 
 import argparse
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from kimi_ref.cli.options import EXIT_STATUS, PRECISIONS, add_source, emit, load_model
 
@@ -44,24 +47,37 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
+@contextmanager
+def _no_hypothesis_folder() -> Iterator[None]:
+    """Even without a database, Hypothesis would leave its caches in the working directory."""
+    from hypothesis.configuration import set_hypothesis_home_dir
+
+    with TemporaryDirectory(prefix="kimi-ref-") as scratch:
+        set_hypothesis_home_dir(scratch)
+        try:
+            yield
+        finally:
+            set_hypothesis_home_dir(None)
+
+
 def run(args: argparse.Namespace) -> int:
     from kimi_ref.backends import check
     from kimi_ref.backends.reproduction import FAILURES
 
-    model = load_model(args)
-    result = check(
-        model,
-        args.artifact,
-        backend=args.backend,
-        precision=args.precision,
-        declare=[name for names in args.declare for name in names.split(",")],
-        correct=args.correct,
-        names=args.names,
-        examples=args.examples,
-        seed=args.input_seed,
-        inputs=args.inputs,
-        shrink=not args.no_shrink,
-        out=args.out or (None if args.inputs else FAILURES),
-    )
+    with _no_hypothesis_folder():
+        result = check(
+            load_model(args),
+            args.artifact,
+            backend=args.backend,
+            precision=args.precision,
+            declare=[name for names in args.declare for name in names.split(",")],
+            correct=args.correct,
+            names=args.names,
+            examples=args.examples,
+            seed=args.input_seed,
+            inputs=args.inputs,
+            shrink=not args.no_shrink,
+            out=args.out or (None if args.inputs else FAILURES),
+        )
     emit(args, result, result.to_dict())
     return EXIT_STATUS[result.verdict]

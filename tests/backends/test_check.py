@@ -30,6 +30,11 @@ def test_an_honest_backend_passes_on_shapes_that_leave_nothing_idle(model, tmp_p
     assert not (tmp_path / "failures").exists()
 
 
+def test_a_pass_without_the_tower_says_so_in_its_first_line(model):
+    result = check(model, Port(model), cases=[Shape(tokens=2)])
+    assert str(result).startswith("PASS (only part of the model was judged: the text model)")
+
+
 def test_a_runtime_error_fails_and_shrinks_to_the_first_length_that_raises(model):
     def overflow(taps):
         if taps["input_ids"].shape[1] > 20:

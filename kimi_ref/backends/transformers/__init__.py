@@ -113,7 +113,7 @@ class TransformersBackend(Backend):
         assert case.layout
         ids, real, cache = case.inputs["input_ids"].clone(), case.layout.real.cpu(), None
         if media:
-            placeholders = ids == self.model.config.media_token_id
+            placeholders = ids == self.network.config.image_token_id
             if placeholders[:, case.steps[0]].sum() != len(of_clip):
                 raise InputError(
                     "input_ids: transformers needs one placeholder per media token, in the prefill"

@@ -37,7 +37,7 @@ def golden_path(path: str, model: Kimi) -> str:
         path = re.sub(pattern, replacement, path)
     if layer := re.match(r"(.*model\.layers\.(\d+)\.)mlp\b(.*)", path):
         layers = model.decoder.layers[int(layer[2]) :]
-        return layer[1] + layers[0].feed_forward_name + layer[3] if layers else path
+        return f"{layer[1]}{layers[0].feed_forward_name}{layer[3]}" if layers else path
     return path
 
 
