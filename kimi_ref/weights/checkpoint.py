@@ -79,13 +79,9 @@ def _read_entries(path: Path) -> tuple[dict[str, dict[str, Any]], int]:
         return entries, file.tell()
 
 
-def _headers(entries: dict[str, dict[str, Any]]) -> dict[str, Header]:
-    header = cache(Header)  # thousands of experts share one
-    return {name: header(tuple(entry["shape"]), entry["dtype"]) for name, entry in entries.items()}
-
-
 def read_headers(path: Path) -> dict[str, Header]:
-    return _headers(_read_entries(path)[0])
+    entries, header = _read_entries(path)[0], cache(Header)  # thousands of experts share one
+    return {name: header(tuple(entry["shape"]), entry["dtype"]) for name, entry in entries.items()}
 
 
 def read_index(path: Path) -> dict[str, str]:
@@ -122,23 +118,33 @@ class Checkpoint:
         """`shards` says which files must be readable. The others are used if they are."""
         self.folder = folder
         self.headers: dict[str, Header] = {}
-        self.places: dict[str, tuple[str, int]] = {}  # the shard, and the offset in it
+        self.shards: dict[str, str] = {}
+        self._offsets: dict[str, dict[str, int]] = {}  # of the shards that have been read from
         for shard, required in shards.items():
             try:
-                entries, start = _read_entries(folder / shard)
+                headers = read_headers(folder / shard)
             except InputError:
                 if required:
                     raise
                 continue
-            if twice := [name for name in entries if name in self.headers]:
-                name = min(twice)
-                raise InputError(f"{folder}: {name} is in both {self.places[name][0]} and {shard}")
-            self.headers |= _headers(entries)
-            self.places |= {n: (shard, start + e["data_offsets"][0]) for n, e in entries.items()}
+            expected = len(self.headers) + len(headers)
+            self.headers |= headers
+            if len(self.headers) < expected:
+                name = min(headers.keys() & self.shards.keys())
+                raise InputError(f"{folder}: {name} is in both {self.shards[name]} and {shard}")
+            self.shards |= dict.fromkeys(headers, shard)
+
+    def _offset(self, name: str) -> int:
+        if (shard := self.shards[name]) not in self._offsets:
+            entries, start = _read_entries(self.folder / shard)
+            self._offsets[shard] = {n: start + e["data_offsets"][0] for n, e in entries.items()}
+        if name not in self._offsets[shard]:
+            raise InputError(f"{shard}: replaced since it was opened")
+        return self._offsets[shard][name]
 
     def read(self, name: str, rows: slice = slice(None)) -> Tensor:
         """Reads by offset: safetensors would parse a shard's thousands of entries each time."""
-        (shape, dtype), (shard, offset) = self.headers[name], self.places[name]
+        (shape, dtype), shard, offset = self.headers[name], self.shards[name], self._offset(name)
         first, last, _ = rows.indices(shape[0])
         values = allocate((last - first, *shape[1:]), STORED_DTYPES[dtype])
         try:
