@@ -91,14 +91,12 @@ def test_finds_the_merged_token_count_baked_in(runtime, tmp_path):
 def test_finds_kdas_chunk_count_baked_in(runtime, tmp_path):
     model = export_text("kimi-linear", runtime, tmp_path)
     result = check(model, tmp_path)
-    # Only in ONNX does it take a prompt shorter than the convolution.
-    shortest = 1 if runtime == "onnx" else model.config.text.kda.conv_width
+    shortest = model.config.text.kda.conv_width  # another defect: no padding of the history
     assert any(run.shape.tokens > 64 for run in result.runs)
     for run in result.runs:
         assert run.verdict == ("pass" if shortest <= run.shape.tokens <= 64 else "fail"), run.label
-    assert check(model, tmp_path, cases=[Shape(tokens=70)], shrink=False).verdict == "fail"
-    if runtime == "onnx":
-        assert [run.shape.tokens for run in result.failures] == [65]
+    edge = check(model, tmp_path, cases=[Shape(tokens=n) for n in (64, 65)], shrink=False)
+    assert [run.verdict for run in edge.runs] == ["pass", "fail"]
     (decode,) = tmp_path.glob(f"*decode{get_backend(runtime).suffixes[0]}")
     assert_passes(check(model, decode))
 

@@ -60,6 +60,9 @@ class StaticCacheText:
                 calls.append(
                     {tap: by_token(outputs[n], 1)[:, real] for n, tap in self.taps.items()}
                 )
+        # Without taps, the steps judge the cache: it holds the round-off of all earlier layers.
+        if len(self.taps) == 1:
+            return join(calls)
         return join(calls) | self._cache_taps(cache, request.input_ids.shape[1])
 
     def _cache_taps(self, cache: dict[str, Tensor], tokens: int) -> dict[str, Tensor]:

@@ -10,6 +10,7 @@ from torch import Tensor
 from kimi_ref.backends.graphs.text import cache_tap
 from kimi_ref.config import TextConfig
 from kimi_ref.model import Kimi
+from kimi_ref.parity.taps import tap_table
 from kimi_ref.text.cache import Cache, KDACache
 
 KDA_FIELDS, MLA_FIELDS = ("conv_states.0", "recurrent_states.0"), ("keys", "values")
@@ -61,5 +62,6 @@ def as_taps(outputs: Mapping[str, Tensor], model: Kimi) -> dict[str, Tensor]:
             if model.config.text.mla.rope:
                 value = rearrange(value, "... (member pair) -> ... (pair member)", member=2)
             fields = {"shared_key": value.squeeze(1)}
-        taps |= {cache_tap(model, layer, field): v for field, v in fields.items() if v.numel()}
-    return taps
+        taps |= {cache_tap(model, layer, field): v for field, v in fields.items()}
+    # A field of width 0 is no tap. One that is wrongly empty still is.
+    return {name: value for name, value in taps.items() if name in tap_table(model.config)}
