@@ -17,6 +17,7 @@ from kimi_ref.backends import CheckResult, Options, Shape, check, get_backend
 from kimi_ref.backends.drawing import standard_shapes
 from kimi_ref.backends.graphs.backend import GraphBackend
 from kimi_ref.backends.registry import BUILT_IN, missing_packages, open_backend
+from kimi_ref.errors import InputError
 from kimi_ref.export import export
 from kimi_ref.files import staged
 from kimi_ref.model import Kimi
@@ -65,7 +66,11 @@ def measure(name: str, release: str, exports: Path) -> Iterator[tuple[str, Row]]
     known = [deviation for deviation in backend.deviations if release in deviation.releases]
     shipped = check(model, name, shrink=False)
     undone = verdict(check(model, name, correct="all")) if known else ""
-    narrow = verdict(check(model, name, correct="all", precision="bfloat16"))
+    try:
+        narrow = verdict(check(model, name, correct="all", precision="bfloat16"))
+    except InputError as refusal:
+        print(name, release, refusal, sep="  ", flush=True)
+        narrow = "cannot run"
     as_shipped = "fail" if shipped.verdict == "fail" and known else verdict(shipped)
     yield "verdicts", [str(shipped.version), as_shipped, undone, narrow]
     for deviation in known:

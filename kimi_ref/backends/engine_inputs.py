@@ -12,16 +12,14 @@ from kimi_ref.vision.geometry import token_counts
 
 _TAKEN = ("input_ids", "pixel_values", "grid_thws", "step_lengths")
 
-EMBEDDED_PADS = Deviation(
-    "pad-embedding",
-    (),  # each engine names its own
-    "an unmasked pad id in a prompt with media keeps its embedding, which Moonshot's code zeroes",
-    lambda _: {"zero_pad_embeddings": False},
-)
+
+def embedded_pads(*releases: str) -> Deviation:
+    summary = "an unmasked pad token keeps its embedding in a prompt with media"
+    return Deviation("pad-embedding", releases, summary, lambda _: {"zero_pad_embeddings": False})
 
 
 def plan_steps(backend: str, model: Kimi, inputs: Mapping[str, Tensor]) -> list[tuple[int, int]]:
-    """Check the inputs, and give each step's first token and end. None, without ids."""
+    """Check the inputs, and give each step's first token and end. A tower alone has none."""
     for name, value in inputs.items():
         if name not in _TAKEN and not (name == "attention_mask" and value.all()):
             raise InputError(f"{backend}: cannot run with {name}; it takes {', '.join(_TAKEN)}")

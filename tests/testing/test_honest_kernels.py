@@ -48,6 +48,14 @@ def test_an_honest_kernel_passes_at_length(name, dtype):
             | {"repeated_key": False, "padded": False, "amplitude": 1e-3, "max_decay": 80.0}
             | {"packed": False, "data": 25674},
         ),
+        # The first decay's gradient is zero, but in a chunk it is a difference of larger terms.
+        (
+            "kda_fused",
+            torch.float64,
+            True,
+            {"tokens": 3, "batch": 1, "heads": 1, "key_dim": 2, "value_dim": 2, "state": False}
+            | {"repeated_key": True, "amplitude": 1.0, "lower_bound": None, "data": 1},
+        ),
         # The keys' gradient is zero, but not in a fused backward pass.
         ("mla-sdpa", torch.float32, True, {"repeated_key": True, "amplitude": 4.0, "tokens": 3}),
     ],

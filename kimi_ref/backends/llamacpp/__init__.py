@@ -7,7 +7,6 @@ import subprocess
 import sys
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -20,7 +19,7 @@ from torch import Tensor
 
 from kimi_ref.backends.base import Backend, Capabilities, Options
 from kimi_ref.backends.deviation import Deviation
-from kimi_ref.backends.engine_inputs import EMBEDDED_PADS, plan_steps
+from kimi_ref.backends.engine_inputs import embedded_pads, plan_steps
 from kimi_ref.backends.llamacpp import worker
 from kimi_ref.backends.llamacpp.layout import in_tower, is_experts
 from kimi_ref.backends.llamacpp.reader import GgufWeights, find_files
@@ -42,7 +41,7 @@ class LlamaCpp(Backend):
     suffixes = (".gguf",)
     releases = ("kimi-linear", "kimi-k3", "kimi-k3.1")
     deviations = (
-        replace(EMBEDDED_PADS, releases=("kimi-k3", "kimi-k3.1")),
+        embedded_pads("kimi-k3", "kimi-k3.1"),
         Deviation(
             "l2-eps",
             releases,
@@ -93,8 +92,8 @@ class LlamaCpp(Backend):
         if steps:
             if len(ids := inputs["input_ids"]) != 1:
                 raise InputError(f"input_ids: llamacpp runs one sequence, not {len(ids)}")
-            media = (ids[0] == self.model.config.media_token_id if arrays else ids[0] < 0).long()
-            arrays["ids"] = ids[0].masked_fill(media.bool(), -1)
+            media = (ids[0] == (self.model.config.media_token_id or 0)) & bool(arrays)
+            arrays["ids"] = ids[0].masked_fill(media, -1)
             # One batch holds either ids or features.
             edges = {0, *(end for _, end in steps), *(media.diff().nonzero()[:, 0] + 1).tolist()}
             request["spans"] = list(pairwise(sorted(edges)))

@@ -2,11 +2,10 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import replace
 from typing import Any
 
 from kimi_ref.backends.deviation import Deviation
-from kimi_ref.backends.engine_inputs import EMBEDDED_PADS
+from kimi_ref.backends.engine_inputs import embedded_pads
 from kimi_ref.backends.mlx.taps import home_of, swap
 
 _LAYERNORM_TOWERS = ("kimi-vl", "kimi-k2.5")
@@ -39,7 +38,7 @@ OF_MLX_VLM = (
         "the tower's norms use eps 2^-7, not 2^-23",
         lambda _: {"vision_eps": 2**-7},
     ),
-    replace(EMBEDDED_PADS, releases=("kimi-k2.5", "kimi-k3")),
+    embedded_pads("kimi-k2.5", "kimi-k3"),
     Deviation(
         "l2-eps",
         ("kimi-linear",),

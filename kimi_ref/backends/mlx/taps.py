@@ -50,7 +50,7 @@ def golden_path(path: str, model: Kimi) -> str:
     path = re.sub(r"^(language_model\.)?(?=model\.|lm_head)", model.text_prefix, path)
     path = re.sub(r"^vision_tower\.(?=blocks|final)", "vision_tower.encoder.", path)
     if layer := re.match(r"(.*layers\.(\d+)\.)mlp\b(.*)", path):
-        return layer[1] + model.decoder.layers[int(layer[2])].feed_forward_name + layer[3]
+        return f"{layer[1]}{model.decoder.layers[int(layer[2])].feed_forward_name}{layer[3]}"
     return path.replace(".attn.", ".")
 
 

@@ -37,7 +37,7 @@ class MlxWeights(EngineWeights):
             return to_torch(module[leaf][rows])
         parts = (module[key][rows] for key in ("weight", "scales", "biases") if key in module)
         layout = {key: getattr(module, key) for key in ("group_size", "bits", "mode")}
-        return to_torch(mx.dequantize(*parts, **layout, dtype=mx.float32))
+        return to_torch(mx.dequantize(*parts, **layout | {"dtype": mx.float32}))
 
     def read(self, name: str) -> Tensor:
         parameter, expert = parameter_of(name)

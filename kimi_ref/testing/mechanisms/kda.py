@@ -99,11 +99,11 @@ def _rounded_in_chunks(
     cu_seqlens: Tensor | None = None,
     chunk_size: int = 64,
 ) -> tuple[Tensor, Tensor]:
-    """KDA with the two losses of chunked kernels, which the recurrence does not have.
+    """KDA with the losses of chunked kernels, which the recurrence does not have.
 
-    They subtract running sums of log-decays, and so lose the digits of those sums. And the
-    delta rule corrects none of the round-off in a chunk's writes and first state until the
-    next chunk.
+    They subtract running sums of log-decays, and so lose the digits of those sums. The gradient
+    of those sums is a difference of rounded terms from q and from k. And the delta rule corrects
+    none of the round-off in a chunk's writes and first state until the next chunk.
     """
     if cu_seqlens is not None:
         one = partial(_rounded_in_chunks, round_off, chunk_size=chunk_size)
@@ -113,6 +113,7 @@ def _rounded_in_chunks(
     chunks = (x.split(chunk_size, 1) for x in (q, k, v, log_decay, beta))
     for qc, kc, vc, gc, bc in zip(*chunks, strict=True):
         total = gc.cumsum(1)
+        qc, kc = (x + round_off(x.detach()) * (total - total.detach()) for x in (qc, kc))
         recalled = torch.einsum("bthk,bhkv->bthv", kc * total.exp(), round_off(state))
         written = (round_off(vc) + recalled) / faint
         out_error, state_error = chunked_kda(qc, kc, written, gc, bc * faint, round_off(state))
