@@ -15,8 +15,9 @@ from kimi_ref.limits import check_limit
 def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for key, value in pairs:
-        if found.setdefault(key, value) != value:
+        if key in found and found[key] != value:
             raise ValueError(f"the key {key!r} appears twice, with different values")
+        found[key] = value
     return found
 
 

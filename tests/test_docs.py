@@ -34,7 +34,7 @@ def _run_commands(text, capsys):
                 assert printed.out.split(",")[0].splitlines()[0] == shown[0].split(",")[0]
 
 
-@pytest.mark.parametrize("page", filter(_examples, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [p for p in PAGES if _examples(p)], ids=lambda page: page.name)
 def test_examples_run(page, tmp_path, monkeypatch, capsys):
     (tmp_path / "tests").symlink_to(ROOT / "tests")
     namespace = {"__name__": "__main__"}
