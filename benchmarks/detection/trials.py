@@ -69,7 +69,7 @@ def _inputs(model: Kimi, seed: int, needs: str | None) -> Dump:
     return inputs
 
 
-def _drawn_inputs(model: Kimi, seed: int) -> Dump:
+def drawn_inputs(model: Kimi, seed: int) -> Dump:
     """Short prompts leave a budget the fewest rows to go by, so they are drawn most often."""
     draw = random.Random(seed)
     if draw.random() < 0.5:
@@ -108,7 +108,7 @@ def _baselines(dump: Dump, truth: Dump, plain: Dump) -> dict[str, bool]:
 
 def honest_trial(name: str, seed: int, precision: str) -> Outcome:
     golden, plain = model_of(name, seed // 4), model_of(name, seed // 4, precision)
-    inputs, port = _drawn_inputs(golden, seed), honest_port(plain, f"{name} {seed} {precision}")
+    inputs, port = drawn_inputs(golden, seed), honest_port(plain, f"{name} {seed} {precision}")
     table = tap_table(golden.config)  # a port may be absorbed, and then it never calls kv_b_proj
     every = [tap for tap in table if "kv_b_proj" not in tap and tap != "inputs_embeds"]
     dump = kimi_ref.trace(port, every if seed % 2 else "standard", **inputs)

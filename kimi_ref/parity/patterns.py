@@ -47,10 +47,11 @@ def _where(window: Window, tap: Tap, bad: Tensor) -> Iterator[str]:
 
 
 def _permutation(theirs: Tensor, ours: Tensor) -> Tensor | None:
-    """For each of their rows, the nearest of ours, if that is not simply the same row."""
+    """For each of their rows, the nearest of ours, if that puts ours in another order."""
     nearest = torch.cdist(theirs, ours).argmin(1)
     moved = nearest != torch.arange(len(nearest), device=nearest.device)
-    return nearest if moved.any() else None
+    # With few tokens to go by, any value finds some channel near it.
+    return nearest if moved.any() and len(nearest.unique()) > 0.9 * len(nearest) else None
 
 
 def _head_matrix(window: Window, tap: Tap) -> tuple[Tensor | None, int]:

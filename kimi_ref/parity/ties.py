@@ -32,26 +32,26 @@ class Ties:
 
     def _near(self, name: str) -> Tensor:
         """[B * T] the tokens with a near-tie at one choice."""
-        site = self.window.evidence.table[name]
-        return (self.contests[name].lead <= self.margins[name]) & self.window.evidence.frame(
-            site
-        ).real
+        evidence = self.window.evidence
+        real = evidence.frame(evidence.table[name]).real
+        return (self.contests[name].lead <= self.margins[name]) & real
 
     def _counts(self, bad: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """For each row: ties in its own token, those of them that spread, and earlier ones."""
-        own, spreading, earlier = torch.zeros(3, len(bad), dtype=torch.long, device=bad.device)
+        """For each row: ties in its own token, those of them that can move other scores, and
+        ties in earlier tokens."""
+        own, entangled, earlier = torch.zeros(3, len(bad), dtype=torch.long, device=bad.device)
         if (token := self.frame.token) is None:
-            return own, spreading, earlier
+            return own, entangled, earlier
         for name, spreads in self.spreads.items():
             near = self._near(name).long()
             own += near[token]
+            if spreads or name != self.sites[-1].name:
+                entangled += near[token]
             if spreads:
-                spreading += near[token]
                 near = near * self._in_doubt(bad, len(near))
-                earlier += (near.view(self.contests[name].batch, -1).cumsum(1).flatten() - near)[
-                    token
-                ]
-        return own, spreading, earlier
+                so_far = near.view(self.contests[name].batch, -1).cumsum(1).flatten()
+                earlier += (so_far - near)[token]
+        return own, entangled, earlier
 
     def _in_doubt(self, bad: Tensor, tokens: int) -> Tensor:
         """[B * T] the tokens in which a flip may have happened."""
@@ -86,10 +86,10 @@ class Ties:
         """[R] the rows whose error no legitimate choice explains.
 
         Trying one swap at a time is as good as trying all while the swaps act independently,
-        which they do within one token's branch, or when there are only two.
+        which they do within one token's last choice, or when there are only two.
         """
-        own, spreading, earlier = self._counts(errors > self.budget.worst)
-        simple = spreading + earlier == 0
+        own, entangled, earlier = self._counts(errors > self.budget.worst)
+        simple = entangled + earlier == 0
         if self.budget.worst < FLIPS_STAND_OUT:
             simple |= (own + earlier <= 2) & self._first_bad(errors)
         proven = self.untouched(errors)

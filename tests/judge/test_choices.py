@@ -4,9 +4,11 @@ import pytest
 import torch
 
 import kimi_ref
+from benchmarks.detection.ports import honest_port
+from benchmarks.detection.trials import drawn_inputs, model_of
 from kimi_ref.parity.copies import copy_of
 from kimi_ref.parity.edits import wrap
-from tests.judge.runs import ids, model, only, probed
+from tests.judge.runs import LAYER, ids, model, only, probed
 
 GATE = "model.layers.1.mlp.gate"
 
@@ -81,3 +83,11 @@ def test_a_key_from_the_future_fails():
     dump, tap = probed("kimi-k3.1"), "language_model.model.layers.3.self_attn.indexer.topk_idx"
     dump[tap][0, 40, 0] = 41
     assert kimi_ref.diff(model("kimi-k3.1"), dump, diagnose=False).first_failure == tap
+
+
+def test_ties_in_two_layers_of_one_token_are_no_proof_of_a_fault():
+    """Here the first flip moves the second router's scores, so neither helps when tried alone."""
+    golden, port = model_of("kimi-k3.1", 13), model_of("kimi-k3.1", 13, "bfloat16")
+    dump = kimi_ref.trace(honest_port(port, "kimi-k3.113"), **drawn_inputs(golden, 13))
+    taps = [LAYER(0), f"{LAYER(2)}.input_layernorm", LAYER(2)]
+    assert kimi_ref.diff(golden, only(dump, *taps), diagnose=False).verdict != "fail"

@@ -165,7 +165,7 @@ BUGS = {
     "13-scale_without_yarn": ("mla", scale_without_yarn, {"yarn_gain": 2.0}),
     "14-default_beta_fast": ("rope", yarn_default("beta_fast", 32.0), {"release": "kimi-k2"}),
     "14-default_factor": ("rope", yarn_default("factor", 40.0), {"heads": 1}),
-    "15-no_rotation": ("rope", lambda x, positions, config: x, {"tokens": 2}),
+    "15-no_rotation": ("rope", lambda x, *_: x, {"tokens": 1, "first_position": 255}),
     "16-default_eps": (
         "rms_norm",
         lambda x, weight, eps: honest.rms_norm(x, weight, 1e-6),

@@ -213,6 +213,20 @@ def test_json_with_a_bom_and_crlf_reads_the_same(copied, recorded, encoding):
     assert_same_model(kimi_ref.load(folder), recorded("kimi-k3"))
 
 
+@pytest.mark.parametrize(
+    ("fields", "words"),
+    [('"a": 1, "a": 2', "appears twice"), ('"a": 1, "a": 1', None), ('"a": NaN', None)],
+)
+def test_a_json_key_is_refused_only_if_it_has_two_values(copied, recorded, fields, words):
+    folder = copied("kimi-k2")
+    path = folder / "config.json"
+    path.write_text(path.read_text().replace("{", f"{{{fields},", 1))
+    if words:
+        refused(folder, "config.json", words)
+    else:
+        assert_same_model(kimi_ref.load(folder), recorded("kimi-k2"))
+
+
 def test_a_size_past_a_limit_is_refused_before_a_model_is_built(copied, monkeypatch):
     folder = copied("kimi-k2")
     edit_json(folder / "config.json", {"num_hidden_layers": 1000, "n_routed_experts": 8000})
