@@ -72,10 +72,6 @@ def print_tables(outcomes: list[Outcome]) -> None:
         print(f"Honest runs' share of the budget: median {median:.2f}, most {used[-1]:.2f}")
 
 
-def _honest(*job) -> list[Outcome]:
-    return [honest_trial(*job)]
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, default=5)
@@ -89,17 +85,18 @@ def main() -> None:
     done = {(o.model, o.seed, o.mistake or o.precision) for o in outcomes}
     precisions = ("float32", "bfloat16", "float16")
     honest = ((name, seed, p) for seed in count() for name in MODELS for p in precisions)
-    jobs = [partial(_honest, *job) for job in islice(honest, args.honest)]
+    jobs = [partial(honest_trial, *job) for job in islice(honest, args.honest)]
     mistakes = {name: mistakes_of(name) for name in MODELS}
     for seed in range(args.seeds):
         jobs += [partial(faulty_trials, name, seed, m) for name in MODELS for m in mistakes[name]]
     with ProcessPoolExecutor(args.jobs, get_context("spawn"), torch.set_num_threads, (1,)) as pool:
         futures = [pool.submit(job) for job in jobs if job.args not in done]
         for future in progress(futures, "trials"):
-            outcomes += future.result()
+            found = result if isinstance(result := future.result(), list) else [result]
+            outcomes += found
             if args.keep:
                 with args.keep.open("a") as file:
-                    file.writelines(json.dumps(asdict(o)) + "\n" for o in future.result())
+                    file.writelines(json.dumps(asdict(outcome)) + "\n" for outcome in found)
     print_tables(outcomes)
 
 

@@ -31,7 +31,7 @@ def plan_steps(backend: str, model: Kimi, inputs: Mapping[str, Tensor]) -> list[
     model.plan(inputs.get("input_ids"))
     ids = inputs["input_ids"]
     if grids is not None and model.config.vision:
-        found = int((ids == model.config.media_token_id).sum())
+        found = ids.flatten().tolist().count(model.config.media_token_id)
         if found != (expected := sum(token_counts(grids, model.config.vision))):
             raise InputError(
                 f"input_ids: {backend} needs {expected} placeholders, one per media token, "

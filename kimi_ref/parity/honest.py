@@ -81,7 +81,7 @@ def _tf32(root: nn.Module) -> None:
     for module in _matmuls(root):
         change_arguments(module, to_tf32)
         change_output(module, to_tf32)
-    cores = [module.core for kind in (MLA, KDA, Block) for module in find(root, kind)]
+    cores = [m.get_submodule("core") for kind in (MLA, KDA, Block) for m in find(root, kind)]
     for module in cores + [indexer.choose for indexer in find(root, Indexer)]:
         change_arguments(module, to_tf32, to_tf32, to_tf32)
     for router in find(root, Router):

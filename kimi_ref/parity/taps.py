@@ -1,7 +1,7 @@
 """Every tap that a model has, in the order of execution, and how to hook one."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any, Literal
 
@@ -163,7 +163,7 @@ def _unit_taps(model: Any, unit: Unit, index: int) -> Iterator[Tap]:
         for tap in _walk(model.projector, projector, "merged", index, grouped[0] * grouped[1]):
             ungrouped = "pre_norm" in tap.name or tap.name == f"{projector}.input"
             shape = (text.width,) if tap.name == projector else tap.shape
-            yield Tap(**vars(tap) | {"shape": grouped if ungrouped else shape})
+            yield replace(tap, shape=grouped if ungrouped else shape)
     elif unit.kind == "embedding":
         yield output(first, first, "ids", text.width)
     elif unit.kind == "layer":

@@ -110,7 +110,8 @@ class Ties:
         )
         if tap.rows != "sequences":
             unseen[self.frame.token[self.frame.held]] = False
-        changed, spent = False, []
+        changed = False
+        spent: list[int] = []
         for _ in range(ROUNDS):
             bad = errors > self.budget.worst
             if not bad.any() or (bad & self.untouched(errors)).any():

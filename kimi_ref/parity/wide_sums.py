@@ -43,7 +43,7 @@ def _widely(forward: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor
 
 def widen_sums(root: nn.Module) -> None:
     """Alter a copy of a module that will run on a CPU, and will not be copied again."""
-    cores = [module.core for kind in (MLA, Block) for module in find(root, kind)]
+    cores = [m.get_submodule("core") for kind in (MLA, Block) for m in find(root, kind)]
     for module in [*find(root, nn.Linear), *(m.linear for m in find(root, Experts)), *cores]:
         # Through a shallow copy: a cycle would keep the cast weights until the next collection.
         module.forward = partial(_widely, copy.copy(module).forward)

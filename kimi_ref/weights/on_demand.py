@@ -116,6 +116,7 @@ def attach_on_demand(model: nn.Module, weights: Weights, like: Tensor) -> None:
         for name in names:
             delattr(module, name)
         if names:
-            module.__class__ = _on_demand_class(type(module))
+            kind: type = type(module)
+            module.__class__ = _on_demand_class(kind)
             module.__dict__.update(store=weights, stored={name: f"{path}.{name}" for name in names})
             module.register_buffer("like", like.clone(), persistent=False)

@@ -186,8 +186,8 @@ def mla_merge_with_base_2_logs(site: Site) -> None:
             scores = upcast(q[:, rows].transpose(1, 2) @ k.permute(0, 2, 3, 1)) * scale
             scores = scores.masked_fill(~visible(rows)[:, None], -torch.inf)
             new = torch.arange(k.shape[1], device=k.device) >= start[rows, None]
-            logs = (scores.masked_fill(m, -torch.inf).logsumexp(-1, True) for m in (~new, new))
-            scores = scores + torch.where(new, *logs) * (1 / math.log(2) - 1)
+            own, old = (scores.masked_fill(m, -torch.inf).logsumexp(-1, True) for m in (~new, new))
+            scores = scores + torch.where(new, own, old) * (1 / math.log(2) - 1)
             blocks.append((scores.softmax(-1).to(v.dtype) @ v.transpose(1, 2)).transpose(1, 2))
         return torch.cat(blocks, dim=1)
 

@@ -59,7 +59,12 @@ def router_bias_rounded_to_bfloat16(site: Site) -> None:
 @mistake(Router, "Add the bias to the scores, not to the logits before the activation.")
 def router_bias_on_logits(site: Site) -> None:
     arguments = watch_arguments(site.module.score)
-    change_arguments(site.module.choose, lambda _: F.linear(*map(upcast, arguments), _bias(site)))
+
+    def biased_logits(_: Tensor) -> Tensor:
+        x, weight = map(upcast, arguments)
+        return F.linear(x, weight, _bias(site))
+
+    change_arguments(site.module.choose, biased_logits)
 
 
 @mistake(Router, "Score the experts as the config says: sigmoid and softmax are mixed up.")
