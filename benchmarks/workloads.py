@@ -40,11 +40,11 @@ def prompt(config: Config, tokens: int, patches: int = 0) -> dict[str, Tensor]:
     return {"input_ids": F.pad(ids, (1, 0), value=config.media_token_id), **image(patches)}
 
 
-def _fused_mla(q: Tensor, k: Tensor, v: Tensor, scale: float, visible: Visible) -> Tensor:
+def fused_mla(q: Tensor, k: Tensor, v: Tensor, scale: float, visible: Visible) -> Tensor:
     return fused_attention(q, k, v, scale, visible(slice(None)))
 
 
-def _fused_vision(q: Tensor, k: Tensor, v: Tensor, item: Tensor, scale: float) -> Tensor:
+def fused_vision(q: Tensor, k: Tensor, v: Tensor, item: Tensor, scale: float) -> Tensor:
     return fused_attention(q[None], k[None], v[None], scale, (item[:, None] == item)[None])[0]
 
 
@@ -55,8 +55,8 @@ def reordered(source: ModelSource, **options: Any) -> Kimi:
     """
     model = kimi_ref.load(source, torch.bfloat16, absorbed_mla=True, **options)
     others: dict[Any, Any] = {
-        blocked_attention: _fused_mla,
-        item_attention: _fused_vision,
+        blocked_attention: fused_mla,
+        item_attention: fused_vision,
         chunked_kda: partial(chunked_kda, chunk_size=8),
     }
     for module in model.modules():

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from kimi_ref.common.attention import Visible, fused_attention
+from benchmarks.workloads import fused_mla, fused_vision
 from kimi_ref.common.norm import RMSNorm
 from kimi_ref.model import Kimi
 from kimi_ref.parity.copies import copy_of
@@ -19,18 +19,11 @@ from kimi_ref.text.moe import Experts
 from kimi_ref.vision.encoder import Block
 
 
-def _fused(q: Tensor, k: Tensor, v: Tensor, scale: float, visible: Visible) -> Tensor:
-    return fused_attention(q, k, v, scale, visible(slice(None)))
-
-
 def fuse_attention(model: Kimi, draw: random.Random) -> None:
-    def of_items(q: Tensor, k: Tensor, v: Tensor, item: Tensor, scale: float) -> Tensor:
-        return fused_attention(q[None], k[None], v[None], scale, (item[:, None] == item)[None])[0]
-
     for mla in find(model, MLA):
-        mla.core.fn = _fused
+        mla.core.fn = fused_mla
     for block in find(model, Block):
-        block.core.fn = of_items
+        block.core.fn = fused_vision
 
 
 def rechunk(model: Kimi, draw: random.Random) -> None:

@@ -12,7 +12,13 @@ from kimi_ref.backends.deviation import Deviation
 from kimi_ref.errors import InputError
 from kimi_ref.model import Kimi
 
-__all__ = ["Backend", "Capabilities", "Deviation", "Options"]
+TAKEN = ("input_ids", "pixel_values", "grid_thws", "attention_mask", "step_lengths")
+
+
+def refuse_other_inputs(backend: str, inputs: Mapping[str, Tensor]) -> None:
+    """No built-in backend takes embeddings, positions or packed sequences."""
+    if unknown := [name for name in inputs if name not in TAKEN]:
+        raise InputError(f"{backend}: cannot run with {unknown[0]}, only {', '.join(TAKEN)}")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -20,6 +20,7 @@ from kimi_ref.parity.honest import checked_declarations
 from kimi_ref.parity.precision import dtype_name, parse_dtype
 from kimi_ref.parity.terminal import grouped
 from kimi_ref.progress import progress
+from kimi_ref.weights.loader import require_golden
 
 EXAMPLES = 8
 MAX_EXAMPLES = 10_000
@@ -99,8 +100,7 @@ def check(
         shrink: look for the smallest shape that shows each failure.
         out: a folder in which to save each failure as a dump.
     """
-    if not isinstance(model, Kimi):
-        raise InputError(f"model: expected what kimi_ref.load returns, got {type(model).__name__}")
+    require_golden(model)
     if inputs is not None and (cases is not None or examples):
         raise InputError("inputs: are run alone, without cases or examples")
     if examples is None:

@@ -6,8 +6,6 @@ from typing import Any
 
 from kimi_ref.config import Config
 
-__all__ = ["Deviation"]
-
 
 @dataclass(frozen=True)
 class Deviation:
@@ -19,3 +17,8 @@ class Deviation:
     # The named settings that make the golden model do the same. Without them, the backend
     # repairs itself when the deviation is among its `Options.corrections`.
     settings: Callable[[Config], dict[str, Any]] | None = None
+
+
+def embedded_pads(*releases: str) -> Deviation:
+    summary = "an unmasked pad token keeps its embedding in a prompt with media"
+    return Deviation("pad-embedding", releases, summary, lambda _: {"zero_pad_embeddings": False})

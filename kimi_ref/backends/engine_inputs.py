@@ -5,24 +5,17 @@ from itertools import accumulate, pairwise
 
 from torch import Tensor
 
-from kimi_ref.backends.deviation import Deviation
+from kimi_ref.backends.base import refuse_other_inputs
 from kimi_ref.errors import InputError
 from kimi_ref.model import Kimi
 from kimi_ref.vision.geometry import token_counts
 
-_TAKEN = ("input_ids", "pixel_values", "grid_thws", "step_lengths")
-
-
-def embedded_pads(*releases: str) -> Deviation:
-    summary = "an unmasked pad token keeps its embedding in a prompt with media"
-    return Deviation("pad-embedding", releases, summary, lambda _: {"zero_pad_embeddings": False})
-
 
 def plan_steps(backend: str, model: Kimi, inputs: Mapping[str, Tensor]) -> list[tuple[int, int]]:
     """Check the inputs, and give each step's first token and end. A tower alone has none."""
-    for name, value in inputs.items():
-        if name not in _TAKEN and not (name == "attention_mask" and value.all()):
-            raise InputError(f"{backend}: cannot run with {name}; it takes {', '.join(_TAKEN)}")
+    refuse_other_inputs(backend, inputs)
+    if "attention_mask" in inputs and not inputs["attention_mask"].all():
+        raise InputError(f"{backend}: cannot run with attention_mask; it takes no padding")
     grids = inputs.get("grid_thws")
     if grids is not None or "pixel_values" in inputs:
         model.plan_media(inputs.get("pixel_values"), grids)

@@ -10,8 +10,6 @@ from kimi_ref.backends.graphs.backend import GraphBackend
 from kimi_ref.backends.graphs.graph import Graph, GraphFile, Port
 from kimi_ref.export.formats import SIGNATURE_METHOD
 
-__all__ = ["ExecuTorchBackend"]
-
 
 class ExecuTorchGraph(Graph):
     bounded = True  # memory is planned for the largest input

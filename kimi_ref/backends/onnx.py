@@ -8,8 +8,6 @@ from torch import Tensor
 from kimi_ref.backends.graphs.backend import GraphBackend
 from kimi_ref.backends.graphs.graph import Graph, GraphFile, Port
 
-__all__ = ["OnnxBackend"]
-
 
 class OnnxGraph(Graph):
     def __init__(self, file: GraphFile) -> None:

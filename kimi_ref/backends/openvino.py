@@ -11,8 +11,6 @@ from torch import Tensor
 from kimi_ref.backends.graphs.backend import GraphBackend
 from kimi_ref.backends.graphs.graph import Graph, GraphFile, Port
 
-__all__ = ["OpenVinoBackend"]
-
 # A state is named after the input and the output that it replaced, joined.
 _STATE = re.compile(r"(input\..+)(output\..+)")
 

@@ -15,8 +15,6 @@ from kimi_ref.backends.graphs.graph import Graph, GraphFile, Port
 from kimi_ref.backends.graphs.pytrees import input_names, output_names
 from kimi_ref.errors import InputError
 
-__all__ = ["Pt2Backend"]
-
 
 def _register_transformers_types(path: Path) -> None:
     """A program that takes or returns one of transformers' classes loads only once it is known."""

@@ -9,8 +9,6 @@ from kimi_ref.backends.shapes import Shape
 from kimi_ref.parity.report import Report, Verdict
 from kimi_ref.parity.terminal import MARKS, printable, render
 
-__all__ = ["CheckResult", "Run"]
-
 FORMAT_VERSION = 1
 
 

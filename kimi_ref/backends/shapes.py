@@ -12,8 +12,6 @@ from kimi_ref.errors import InputError
 from kimi_ref.limits import check_limit
 from kimi_ref.vision.geometry import token_counts
 
-__all__ = ["Shape"]
-
 Grid = tuple[int, int, int]
 
 

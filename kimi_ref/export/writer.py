@@ -24,7 +24,7 @@ from kimi_ref.limits import LIMITS
 from kimi_ref.model import Kimi
 from kimi_ref.parity.taps import Tap, tap_table
 from kimi_ref.progress import progress
-from kimi_ref.weights.loader import origin_of
+from kimi_ref.weights.loader import origin_of, require_golden
 from kimi_ref.weights.names import parameter_shapes
 from kimi_ref.weights.part import Part
 
@@ -79,8 +79,7 @@ def export(
         max_patches: per call of the vision graph. By default any number, or 4,096 in ExecuTorch.
         only: "vision" or "text". By default, whatever the model was loaded with.
     """
-    if not isinstance(model, Kimi):
-        raise InputError(f"model: expected what kimi_ref.load returns, got {type(model).__name__}")
+    require_golden(model)
     target, config, origin = get_format(format, precision), model.config, origin_of(model)
     _check_range("max_tokens", max_tokens, 3, LIMITS["tokens"])
     _check_range("chunk", chunk, 1, MAX_CHUNK)

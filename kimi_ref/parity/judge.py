@@ -27,7 +27,7 @@ from kimi_ref.parity.stages import exact_float32
 from kimi_ref.parity.verdicts import judge_tap
 from kimi_ref.parity.window import Window
 from kimi_ref.progress import progress
-from kimi_ref.weights.loader import build, origin_of
+from kimi_ref.weights.loader import build, origin_of, require_golden
 from kimi_ref.weights.part import Part
 
 
@@ -177,8 +177,7 @@ def diff(
         diagnose: look for a known mistake that explains the first failure.
         distributed: share the work among the ranks of the default process group.
     """
-    if not isinstance(model, Kimi):
-        raise InputError(f"model: expected what kimi_ref.load returns, got {type(model).__name__}")
+    require_golden(model)
     declared, origin = checked_declarations(declare), origin_of(model)
     if origin and model.dtype.itemsize == 2:  # its weights have been rounded
         model = build(origin, model.config, torch.float64, model.device)

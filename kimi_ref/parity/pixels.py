@@ -20,8 +20,6 @@ from kimi_ref.parity.pixel_slips import Grid, Recipe, Slip, slips
 from kimi_ref.parity.precision import NARROWEST_FIRST
 from kimi_ref.parity.report import Explanation
 
-__all__ = ["PixelResult", "judge_pixels"]
-
 LEVEL = 1 / 255
 MARGIN = 1.5  # over the honest error, which keeps bfloat16's budget under one level
 SLACK = 3 * LEVEL  # in diagnosis alone: another library's rounding, sharpened by the filter

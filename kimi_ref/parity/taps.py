@@ -16,8 +16,6 @@ from kimi_ref.text.mla import MLA
 from kimi_ref.text.moe import Experts, Router
 from kimi_ref.weights.names import skeleton
 
-__all__ = ["Tap", "tap_table"]
-
 Kind = Literal["output", "input", "choice", "weights", "cache"]
 Rows = Literal["patches", "merged", "ids", "tokens", "logits", "sequences"]
 Shape = tuple[int, ...]

@@ -35,7 +35,7 @@ from kimi_ref.parity.stages import (
 )
 from kimi_ref.parity.taps import Tap, hook, tap_table, units_of
 from kimi_ref.progress import progress
-from kimi_ref.weights.loader import origin_of
+from kimi_ref.weights.loader import origin_of, require_golden
 from kimi_ref.weights.part import Part
 
 Selection = str | Iterable[str]
@@ -126,6 +126,7 @@ def stream_trace(
     model: Kimi, taps: Selection = "standard", **inputs: Any
 ) -> Iterator[tuple[str, Tensor]]:
     """`trace`, tap by tap, holding no more than one layer's."""
+    require_golden(model)
     table, units = tap_table(model.config), units_of(model.config)
     dump = open_dump({name: value for name, value in inputs.items() if value is not None})
     if unknown := sorted(dump.keys() - {*INPUTS, *ALIASES, *table}):

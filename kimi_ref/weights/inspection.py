@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from kimi_ref.errors import printable
 from kimi_ref.presets import RELEASES, Storage
 from kimi_ref.weights.accounting import find_problems
 from kimi_ref.weights.checkpoint import is_there, many_names, readable_size
@@ -14,8 +15,6 @@ from kimi_ref.weights.folder import Folder
 from kimi_ref.weights.part import Part
 from kimi_ref.weights.patterns import group_names
 from kimi_ref.weights.store import Weights
-
-__all__ = ["Group", "Inspection", "inspect_checkpoint"]
 
 
 @dataclass(frozen=True)
@@ -55,8 +54,7 @@ class Inspection:
         ]
         for kind, groups in (kinds | {"narrowed": self.narrowed}).items():
             lines += [f"{kind:9} {g.count:7,}  {g.pattern} {g.detail}".rstrip() for g in groups]
-        # A name from a file must not move the cursor or start a line of its own.
-        return "\n".join(line if line.isprintable() else repr(line)[1:-1] for line in lines)
+        return "\n".join(map(printable, lines))
 
 
 def _narrowed(weights: Weights, release: str) -> Iterator[tuple[str, str, str]]:

@@ -42,6 +42,11 @@ def origin_of(model: nn.Module) -> Origin | None:
     return model.__dict__.get("origin")
 
 
+def require_golden(model: object) -> None:
+    if not isinstance(model, Kimi):
+        raise InputError(f"model: expected what kimi_ref.load returns, got {type(model).__name__}")
+
+
 def _preset(source: ModelSource) -> Preset | None:
     """A preset's name wins over a folder's."""
     preset = find_preset(source) if isinstance(source, str) else source

@@ -5,8 +5,6 @@ from dataclasses import replace
 from kimi_ref.errors import InputError
 from kimi_ref.presets import Preset
 
-__all__ = ["shrink"]
-
 
 def _at_most(name: str, asked: int | None, most: int, least: int = 1) -> int:
     if asked is not None and not least <= asked <= most:

@@ -28,7 +28,7 @@ BLOCK_WEIGHTS = 2**20  # decoded, they stay in the CPU's cache and the allocator
 ROW_TILE = 192  # BLAS tiles divide it, so a row's sum is rounded as in the whole matrix
 
 
-def row_blocks(count: int, size: int) -> list[slice]:
+def tile_blocks(count: int, size: int) -> list[slice]:
     """Whole tiles, about `size` rows at a time. The last block takes the rows left over."""
     step = max(1, size // ROW_TILE) * ROW_TILE
     edges = [0, *range(step, count - ROW_TILE + 1, step), count]
@@ -65,10 +65,10 @@ class Weights:
         """A matrix, a few rows at a time."""
         count, width = weight_shape(name, self.config)
         four_bit = stored_kind(name, self.source.headers) in ("mxfp4", "int4")
-        for rows in row_blocks(count, READ_WEIGHTS * (4 if four_bit else 1) // width):
+        for rows in tile_blocks(count, READ_WEIGHTS * (4 if four_bit else 1) // width):
             with self._naming(name):
                 decode, parts = self._stored(name, rows)
-                for block in row_blocks(len(parts[0]), BLOCK_WEIGHTS // width):
+                for block in tile_blocks(len(parts[0]), BLOCK_WEIGHTS // width):
                     yield decode(*(part[block] for part in parts), dtype)
 
     @contextmanager

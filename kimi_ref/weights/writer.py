@@ -33,7 +33,7 @@ from kimi_ref.weights.names import (
 )
 from kimi_ref.weights.part import is_vision, layer_of
 
-__all__ = ["config_document", "write_checkpoint"]
+__all__ = ["write_checkpoint"]
 
 Table = Mapping[str, Header]
 

@@ -220,3 +220,11 @@ def test_a_wrong_cache_fails_at_its_own_tap():
     dump = kimi_ref.trace(model("kimi-linear", "float32"), "all", input_ids=ids())
     state = "model.layers.1.self_attn.cache.state"
     assert judge(dump | {state: dump[state].mT}, "kimi-linear").first_failure == state
+
+
+@pytest.mark.parametrize(
+    "call", [kimi_ref.trace, partial(kimi_ref.diff, dump={}), partial(kimi_ref.check, target="pt2")]
+)
+def test_a_name_in_place_of_the_model_is_refused(call):
+    with pytest.raises(kimi_ref.InputError, match=r"what kimi_ref\.load returns, got str"):
+        call("kimi-k3-tiny")

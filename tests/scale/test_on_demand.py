@@ -109,8 +109,8 @@ def test_experts_are_multiplied_without_being_decoded_whole(monkeypatch):
 
 
 @pytest.mark.parametrize("count", [1, 191, 192, 385, 1000, 163840])
-def test_row_blocks_cover_each_row_once(count):
-    blocks = store.row_blocks(count, 400)
+def test_tile_blocks_cover_each_row_once(count):
+    blocks = store.tile_blocks(count, 400)
     assert [row for block in blocks for row in range(count)[block]] == list(range(count))
     assert all(min(count, 192) <= block.stop - block.start < 576 for block in blocks)
 

@@ -9,7 +9,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from kimi_ref.backends.base import Backend, Capabilities, Options
+from kimi_ref.backends.base import TAKEN, Backend, Capabilities, Options, refuse_other_inputs
 from kimi_ref.backends.graphs.artifact import open_artifact
 from kimi_ref.backends.graphs.graph import Graph, GraphFile, Named
 from kimi_ref.backends.graphs.growing_cache import GrowingCacheText, takes_cache
@@ -26,8 +26,6 @@ from kimi_ref.model import Kimi
 from kimi_ref.parity.probing import probing_inputs
 from kimi_ref.text.prompt import merge_media
 from kimi_ref.vision.geometry import token_counts
-
-_TAKEN = ("input_ids", "pixel_values", "grid_thws", "attention_mask", "step_lengths")
 
 
 def _role(graph: Named) -> str:
@@ -157,9 +155,8 @@ class GraphBackend(Backend):
     @torch.no_grad()
     def run(self, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
         inputs = runnable_inputs(self, inputs)
-        if unknown := [name for name in inputs if name not in _TAKEN]:
-            raise InputError(f"{self.name}: cannot run with {unknown[0]}, only {', '.join(_TAKEN)}")
-        ids, pixel_values, grid_thws, mask, steps = map(inputs.get, _TAKEN)
+        refuse_other_inputs(self.name, inputs)
+        ids, pixel_values, grid_thws, mask, steps = map(inputs.get, TAKEN)
         taps: dict[str, Tensor] = {}
         if self.tower and pixel_values is not None and grid_thws is not None:
             taps |= self.tower.run(pixel_values, grid_thws)

@@ -18,8 +18,8 @@ from einops import rearrange
 from torch import Tensor
 
 from kimi_ref.backends.base import Backend, Capabilities, Options
-from kimi_ref.backends.deviation import Deviation
-from kimi_ref.backends.engine_inputs import embedded_pads, plan_steps
+from kimi_ref.backends.deviation import Deviation, embedded_pads
+from kimi_ref.backends.engine_inputs import plan_steps
 from kimi_ref.backends.llamacpp import worker
 from kimi_ref.backends.llamacpp.layout import in_tower, is_experts
 from kimi_ref.backends.llamacpp.reader import GgufWeights, find_files
@@ -29,7 +29,7 @@ from kimi_ref.errors import InputError
 from kimi_ref.model import Kimi
 from kimi_ref.vision.geometry import checked_grids
 
-__all__ = ["LlamaCpp", "write_gguf"]
+__all__ = ["write_gguf"]
 
 # ggml casts the activations to the matrix's type before each product. Narrowest first.
 _FLOAT_TYPES = {"bfloat16": "BF16", "float16": "F16", "float32": "F32"}

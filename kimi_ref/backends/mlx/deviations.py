@@ -4,8 +4,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
-from kimi_ref.backends.deviation import Deviation
-from kimi_ref.backends.engine_inputs import embedded_pads
+from kimi_ref.backends.deviation import Deviation, embedded_pads
 from kimi_ref.backends.mlx.taps import home_of, swap
 
 _LAYERNORM_TOWERS = ("kimi-vl", "kimi-k2.5")

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kimi_ref.backends.base import Backend, Capabilities, Deviation, Options
+from kimi_ref.backends.base import Backend, Capabilities, Options, refuse_other_inputs
+from kimi_ref.backends.deviation import embedded_pads
 from kimi_ref.backends.transformers.loading import (
     CLASSES,
     load_folder,
@@ -20,24 +21,16 @@ from kimi_ref.errors import InputError
 from kimi_ref.model import Kimi
 from kimi_ref.parity.inputs import Case, plan_case
 
-__all__ = ["TransformersBackend", "to_transformers"]
+__all__ = ["to_transformers"]
 
 _PRECISIONS = ("float32", "bfloat16", "float16")  # its float64 still computes much in float32
-_TAKEN = ("input_ids", "pixel_values", "grid_thws", "attention_mask", "step_lengths")
 
 
 class TransformersBackend(Backend):
     name = "transformers"
     packages = ("transformers",)
     releases = tuple(CLASSES)
-    deviations = (
-        Deviation(
-            "pad-embedding",
-            ("kimi-k2.5",),
-            "an unmasked pad token keeps its embedding in a prompt with media",
-            lambda _: {"zero_pad_embeddings": False},
-        ),
-    )
+    deviations = (embedded_pads("kimi-k2.5"),)
 
     def __init__(
         self,
@@ -70,10 +63,7 @@ class TransformersBackend(Backend):
 
     @torch.no_grad()
     def run(self, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        if unknown := [name for name in inputs if name not in _TAKEN]:
-            raise InputError(
-                f"transformers: cannot run with {unknown[0]}, only {', '.join(_TAKEN)}"
-            )
+        refuse_other_inputs(self.name, inputs)
         case, recorder = plan_case(self.model, inputs), Recorder(self.model)
         grids = torch.tensor(case.grids).view(-1, 3).long()
         # Whether each patch, and each media token, is of a clip.

@@ -26,8 +26,6 @@ from kimi_ref.parity.dumps.steps import join_calls, join_passes
 from kimi_ref.parity.dumps.values import as_entry
 from kimi_ref.parity.dumps.writer import DTYPE_NAMES, TraceWriter
 
-__all__ = ["Recording", "record"]
-
 # Outside the numbered layers, a layer and its children, and what routers choose.
 STANDARD = re.compile(r"((?!\.\d+\.).)*(\.\d+\.\w+)?|.*\.topk_(idx|weight)")
 ONE_EXPERT = re.compile(r"(^|\.)experts\.\d+")  # sees only its own tokens

@@ -14,8 +14,6 @@ from torch import Tensor
 from kimi_ref.errors import InputError
 from kimi_ref.files import staged
 
-__all__ = ["FORMAT_VERSION", "TraceWriter"]
-
 FORMAT_VERSION = 1
 VERSION_KEY = "format_version"
 COPY_BYTES = 2**24
