@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers.models.kimi_linear import modeling_kimi_linear as hf
 
-from benchmarks.measure import cost_of, heading, race, require_agreement, show
+from benchmarks.measure import cost_of, heading, race, require_agreement, show, show_profile
 from kimi_ref.text.kda import chunked_kda, recurrent_kda
 
 TOKENS, HEADS, WIDTH = 1024, 16, 128
@@ -76,6 +76,7 @@ def compare(strongest: float) -> None:
     for name, target in TARGETS.items():
         ratio = times[fastest] / times[name]
         show(f"{name} over {fastest}", f"{ratio:.1f}x", f"{target}x", ratio >= target)
+        show_profile(name, runs[name], most=8)
 
 
 def main() -> None:

@@ -8,6 +8,7 @@ import gc
 import multiprocessing
 import re
 import time
+from collections import Counter
 from collections.abc import Callable, Mapping
 from concurrent.futures import ProcessPoolExecutor
 from itertools import accumulate
@@ -54,6 +55,19 @@ def require_agreement(name: str, actual: Tensor, expected: Tensor, tolerance: fl
 def show(label: str, figure: str, target: str = "", met: bool = True) -> None:
     verdict = f"  target {target}: {'met' if met else 'MISSED'}" if target else ""
     print(f"  {label:<52}{figure:>16}{verdict}", flush=True)
+
+
+@torch.no_grad()
+def show_profile(label: str, work: Callable[[], Any], most: int = 5) -> None:
+    """The share of the time that each of torch's busiest operators takes."""
+    with torch.autograd.profiler.profile() as profile:
+        work()
+    times = Counter({event.key: event.self_cpu_time_total for event in profile.key_averages()})
+    shares = (
+        f"{key.removeprefix('aten::')} {time / times.total():.0%}"
+        for key, time in times.most_common(most)
+    )
+    print(f"  {label}: {', '.join(shares)}", flush=True)
 
 
 class Cost(NamedTuple):

@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch
 
 import kimi_ref
-from benchmarks.measure import heading, race, require_agreement, show
+from benchmarks.measure import heading, race, require_agreement, show, show_profile
 from benchmarks.workloads import image
 from kimi_ref.backends.transformers import to_transformers
 from kimi_ref.config import VisionConfig
@@ -38,9 +38,10 @@ def main() -> None:
         require_agreement("transformers", runs["transformers"](), runs["kimi_ref"](), 1e-4)
     # As many products as take about the tower's time, so that both meet the same load.
     runs["matmul"] = lambda: [torch.mm(square, square, out=product) for _ in range(PRODUCTS)]
-    times = race(runs, rounds=2)
+    times = race(runs, rounds=4)
     for name in ("kimi_ref", "transformers"):
         show(name, f"{times[name]:.1f} s")
+        show_profile(name, runs[name])
     ratio = times["transformers"] / times["kimi_ref"]
     show("speed-up", f"{ratio:.2f}x", "no slower", ratio >= 1)
     rate, best = flops(VISION) / times["kimi_ref"], PRODUCTS * 2 * SIDE**3 / times["matmul"]
