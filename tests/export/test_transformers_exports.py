@@ -92,10 +92,12 @@ def test_finds_kdas_chunk_count_baked_in(runtime, tmp_path):
     model = export_text("kimi-linear", runtime, tmp_path)
     result = check(model, tmp_path)
     shortest = model.config.text.kda.conv_width  # another defect: no padding of the history
-    assert any(run.shape.tokens > 64 for run in result.runs)
+    longest = 63 if runtime == "pt2" else 64  # a .pt2 keeps a guard that the chunk is padded
+    assert any(run.shape.tokens > longest for run in result.runs)
     for run in result.runs:
-        assert run.verdict == ("pass" if shortest <= run.shape.tokens <= 64 else "fail"), run.label
-    edge = check(model, tmp_path, cases=[Shape(tokens=n) for n in (64, 65)], shrink=False)
+        fits = shortest <= run.shape.tokens <= longest
+        assert run.verdict == ("pass" if fits else "fail"), run.label
+    edge = check(model, tmp_path, cases=[Shape(tokens=longest + n) for n in (0, 1)], shrink=False)
     assert [run.verdict for run in edge.runs] == ["pass", "fail"]
     (decode,) = tmp_path.glob(f"*decode{get_backend(runtime).suffixes[0]}")
     assert_passes(check(model, decode))
