@@ -7,22 +7,26 @@ do not.
 """
 
 from collections.abc import Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from kimi_ref.common.precision import wide
 from kimi_ref.errors import InputError
 from kimi_ref.testing.calls import GRADIENT, Call, is_real, widen
-from kimi_ref.testing.mechanisms.base import Mechanism
+from kimi_ref.testing.mechanisms.base import Mechanism, RoundOff
 
 MULTIPLE = 2.0  # of the largest honest error
 PROBES = 32  # runs on moved inputs, before a row is declared wrong
 TF32_EPS = 2.0**-10
+_SATURATING = (torch.tanh, Tensor.tanh, torch.sigmoid, Tensor.sigmoid, F.softplus, F.silu)
 
 
 def rounding(dtype: torch.dtype, tf32: bool = False) -> float:
@@ -35,6 +39,20 @@ def rounding(dtype: torch.dtype, tf32: bool = False) -> float:
 def _underflow(dtype: torch.dtype) -> float:
     """Hardware may flush subnormals to zero. Those of float16 are kept, but are coarse."""
     return torch.finfo(dtype).tiny / (64 if dtype == torch.float16 else 1)
+
+
+class _CoarseSlopes(TorchFunctionMode):
+    """A slope such as 1 - tanh^2 errs by a rounding of 1, however small saturation makes it."""
+
+    def __init__(self, round_off: RoundOff) -> None:
+        super().__init__()
+        self.round_off = round_off
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        out = func(*args, **kwargs or {})
+        if func in _SATURATING and args and (x := args[0]).requires_grad:
+            return out + self.round_off(torch.ones_like(x), upcast=True) * (x - x.detach())
+        return out
 
 
 @dataclass
@@ -121,7 +139,8 @@ class Budget:
         if self.mechanism.rounded:
             moved = partial(self.mechanism.rounded, self._round_off)
         for probe in range(PROBES):
-            run = self.call.run_in_float64(moved, self.mechanism, self.cotangents, self._move)
+            with _CoarseSlopes(self._round_off) if self.backward else nullcontext():
+                run = self.call.run_in_float64(moved, self.mechanism, self.cotangents, self._move)
             yield run, False
             for form in () if probe else self.mechanism.other_forms:
                 yield self.call.run(form, self.mechanism, self.cotangents), True

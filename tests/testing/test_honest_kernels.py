@@ -10,7 +10,7 @@ from tests.testing.honest import KERNELS
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 NO_GRADIENT = ("mxfp4", "int4", "fp8", "indexer")
 # Every result is judged at least this finely, on some of the first few inputs.
-CAUGHT = {torch.float32: 1e-4, torch.float16: 0.01, torch.bfloat16: 0.08}
+CAUGHT = {torch.float64: 1e-12, torch.float32: 1e-4, torch.float16: 0.01, torch.bfloat16: 0.08}
 
 
 def check(name, dtype, **options):
@@ -56,6 +56,21 @@ def test_an_honest_kernel_passes_at_length(name, dtype):
             {"tokens": 3, "batch": 1, "heads": 1, "key_dim": 2, "value_dim": 2, "state": False}
             | {"repeated_key": True, "amplitude": 1.0, "lower_bound": None, "data": 1},
         ),
+        # Every decay is saturated, and a sigmoid made from tanh loses the digits of its slope.
+        (
+            "kda_decay",
+            torch.float64,
+            True,
+            {"tokens": 1, "batch": 1, "heads": 1, "key_dim": 2, "lower_bound": -5.0}
+            | {"amplitude": 1.0, "data": 0},
+        ),
+        # The reference itself loses the digits of a saturated tanh's slope.
+        (
+            "situ",
+            torch.float64,
+            True,
+            {"tokens": 1, "width": 2, "up_cap": 25.0, "amplitude": 4.0, "data": 0},
+        ),
         # The keys' gradient is zero, but not in a fused backward pass.
         ("mla-sdpa", torch.float32, True, {"repeated_key": True, "amplitude": 4.0, "tokens": 3}),
     ],
@@ -70,7 +85,7 @@ def small(mechanism):
 
 @pytest.mark.parametrize(
     "dtype",
-    [pytest.param(DTYPES[n], marks=pytest.mark.slow) for n in (0, 1)] + [DTYPES[2]],
+    [pytest.param(t, marks=[] if t == torch.bfloat16 else pytest.mark.slow) for t in CAUGHT],
     ids=str,
 )
 @pytest.mark.parametrize("mechanism", sorted(set(MECHANISM_NAMES) - {"indexer"}))
