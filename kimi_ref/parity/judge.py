@@ -1,8 +1,9 @@
 """`diff`: is a backend's dump right, and if not, where does it first go wrong and why?"""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,7 +19,7 @@ from kimi_ref.parity.inputs import ALIASES, INPUTS, input_names, plan_case, read
 from kimi_ref.parity.patterns import describe, error_map
 from kimi_ref.parity.pixels import judge_pixels
 from kimi_ref.parity.port_weights import WeightResult, compare_weights
-from kimi_ref.parity.precision import Precision, backend_precision, dtype_name
+from kimi_ref.parity.precision import HALVES, Precision, backend_precision, dtype_name
 from kimi_ref.parity.ranks import map_over_ranks
 from kimi_ref.parity.replay import Arithmetic, Replayer
 from kimi_ref.parity.report import Report, TapResult
@@ -72,12 +73,11 @@ class _Judge:
 
 def _judge(
     evidence: Evidence,
-    precision: Precision,
+    dtypes: dict[str, torch.dtype],
     declared: tuple[str, ...],
     diagnose: bool,
     distributed: bool,
 ) -> Report:
-    dtypes = backend_precision(evidence, precision)
     judge = _Judge(evidence, Arithmetic(dtypes, [DECLARATIONS[n] for n in declared]), diagnose)
     ranges = judge.spans.ranges
     if distributed:
@@ -106,6 +106,29 @@ def _judge(
         idle=idle_mechanisms(evidence, [share for span in spans for share in span.experts]),
         unrecognised=evidence.unrecognised,
         **next((span.failure for span in spans if span.failure), {}),
+    )
+
+
+def _in_any_precision(
+    evidence: Evidence, judge: Callable[[dict[str, torch.dtype]], Report]
+) -> Report:
+    """With the precision unknown, a pass must hold in float32 and a failure in bfloat16."""
+    strict = judge(dict.fromkeys(HALVES, torch.float32))
+    if strict.verdict != "fail":
+        return strict
+    lenient = judge(dict.fromkeys(HALVES, torch.bfloat16))
+    if lenient.verdict == "fail":
+        return lenient
+    wrong = {tap.tap for tap in strict.taps if tap.status == "fail"}
+
+    def doubted(tap: TapResult) -> TapResult:
+        unit = evidence.units[evidence.table[tap.tap].unit]
+        return replace(tap, status="inconclusive", taps_to_add=(unit.output or "logits",))
+
+    return replace(
+        lenient,
+        taps=tuple(doubted(tap) if tap.tap in wrong else tap for tap in lenient.taps),
+        pattern=("wrong for float32, but no tap shows the precision: give it with --precision",),
     )
 
 
@@ -192,7 +215,11 @@ def diff(
             report = Report(taps=(), precision={}, part="the preprocessing")
         else:
             evidence = Evidence(model, opened, part, padded)
-            report = _judge(evidence, precision, declared, diagnose, distributed)
+            judge = partial(
+                _judge, evidence, declared=declared, diagnose=diagnose, distributed=distributed
+            )
+            dtypes = backend_precision(evidence, precision)
+            report = judge(dtypes) if dtypes else _in_any_precision(evidence, judge)
     if images is not None:
         report = _with_pixels(report, model, opened, images, padded)
     return replace(report, weights=tuple(result._asdict() for result in compared))

@@ -45,8 +45,23 @@ def _is_computed(tap: Tap) -> bool:
     return tap.rows != "ids" and tap.kind in ("output", "weights")
 
 
-def backend_precision(evidence: Evidence, declared: Precision) -> dict[str, torch.dtype]:
-    """The precision of each half of the model. Engines upcast some taps, so the narrowest wins."""
+def _held_in(evidence: Evidence, tap: Tap) -> torch.dtype | None:
+    return narrowest(evidence.value(tap)[evidence.frame(tap).held])
+
+
+def _last_computed_input(evidence: Evidence) -> torch.dtype | None:
+    """For dumps from pre-hooks. An earlier input may be one that the user made up."""
+    first = next(unit.paths[0] for unit in evidence.units if unit.kind == "layer")
+    embeddings = (first, f"{first}.input_layernorm")
+    taps = [t for t in evidence.taps.values() if t.kind == "input" and t.module not in embeddings]
+    return _held_in(evidence, taps[-1]) if taps else None
+
+
+def backend_precision(evidence: Evidence, declared: Precision) -> dict[str, torch.dtype] | None:
+    """The precision of each half of the model. Engines upcast some taps, so the narrowest wins.
+
+    None if the dump holds only what is alike in every precision, such as a router's taps.
+    """
     if not isinstance(declared, Mapping):
         declared = {} if declared is None else dict.fromkeys(HALVES, declared)
     if unknown := declared.keys() - set(HALVES):
@@ -57,14 +72,22 @@ def backend_precision(evidence: Evidence, declared: Precision) -> dict[str, torc
         half = evidence.units[tap.unit].half
         if half in declared or torch.bfloat16 in found[half] or tap.kind == "choice":
             continue
-        if dtype := narrowest(evidence.value(tap)[evidence.frame(tap).held]):
+        if dtype := _held_in(evidence, tap):
             if _is_computed(tap) and tap.rows != "logits" and tap.kind != "weights":
                 found[half].append(dtype)
             elif _is_computed(tap) or (tap.kind == "cache" and not found[half]):
                 (found[half] if dtype.itemsize == 2 and _is_computed(tap) else upcast).append(dtype)
     given = {half: parse_dtype(dtype) for half, dtype in declared.items()}
-    anywhere = [*found["vision"], *found["text"], *upcast, *given.values()] or [torch.float32]
+    anywhere = [*found["vision"], *found["text"], *upcast, *given.values()]
+    if not given and not any(
+        t.kind == "output" and t.rows != "ids" for t in evidence.taps.values()
+    ):
+        if dtype := _last_computed_input(evidence):
+            anywhere.append(dtype)
+        elif set(anywhere) <= {torch.float32}:
+            return None
     return {
-        half: given.get(half) or min(found[half] or anywhere, key=NARROWEST_FIRST.index)
+        half: given.get(half)
+        or min(found[half] or anywhere, key=NARROWEST_FIRST.index, default=torch.float32)
         for half in HALVES
     }

@@ -188,6 +188,45 @@ def test_precision_is_read_off_upcast_taps_or_declared():
     assert judge(dump, "kimi-k2", precision="float32").verdict == "fail"
 
 
+def ending_in(suffixes, precision, mistake=None):
+    port = model("kimi-linear", precision)
+    dump = kimi_ref.trace(plant(port, mistake) if mistake else port, "all", input_ids=ids())
+    return only(dump, *(name for name in dump if name.endswith(suffixes)))
+
+
+@pytest.mark.parametrize("suffixes", [".topk_weight", (".topk_idx", ".topk_weight"), ".state"])
+def test_taps_that_hide_the_precision_raise_no_false_alarm(suffixes):
+    assert judge(ending_in(suffixes, "float32"), "kimi-linear").verdict == "pass"
+    dump = ending_in(suffixes, "float16")
+    report = judge(dump, "kimi-linear")
+    assert report.verdict == "inconclusive" and "--precision" in report.summary(), report
+    assert judge(dump, "kimi-linear", precision="float32").verdict == "fail"
+    whole = ending_in("", "float16")
+    added = judge(only(whole, *dump, *report.taps_to_add), "kimi-linear")
+    assert added.precision == {"text": "float16"} and added.verdict != "fail", added
+
+
+def test_what_is_wrong_in_every_precision_fails():
+    dump = ending_in(".state", "bfloat16")
+    dump[state := "model.layers.0.self_attn.cache.state"] *= 2
+    assert judge(dump, "kimi-linear").first_failure == state
+
+
+@pytest.mark.parametrize("precision", ["float32", "float16", "bfloat16"])
+def test_precision_is_read_off_a_dump_of_inputs(precision):
+    report = judge(ending_in(".input", precision), "kimi-linear")
+    assert (report.verdict, report.precision) == ("pass", {"text": precision}), report
+    assert (
+        judge(ending_in(".input", precision, "mla-softmax-scale"), "kimi-linear").verdict == "fail"
+    )
+
+
+def test_an_embedding_does_not_loosen_the_budget():
+    dump = ending_in(("layers.0.input", "layers.0.input_layernorm.input", ".state"), "float32")
+    dump["model.layers.0.self_attn.cache.state"] *= 1.001
+    assert judge(dump, "kimi-linear").verdict == "inconclusive"
+
+
 def test_the_halves_may_differ_in_precision():
     port = kimi_ref.load("kimi-k2.5-tiny", torch.float32)
     media = {
