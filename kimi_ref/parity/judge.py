@@ -109,11 +109,9 @@ def _judge(
     )
 
 
-def _in_any_precision(
-    evidence: Evidence, judge: Callable[[dict[str, torch.dtype]], Report]
-) -> Report:
+def _in_any_precision(evidence: Evidence, judge: Callable[..., Report]) -> Report:
     """With the precision unknown, a pass must hold in float32 and a failure in bfloat16."""
-    strict = judge(dict.fromkeys(HALVES, torch.float32))
+    strict = judge(dict.fromkeys(HALVES, torch.float32), diagnose=False)
     if strict.verdict != "fail":
         return strict
     lenient = judge(dict.fromkeys(HALVES, torch.bfloat16))

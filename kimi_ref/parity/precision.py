@@ -42,7 +42,7 @@ def narrowest(values: Tensor) -> torch.dtype | None:
 
 def _is_computed(tap: Tap) -> bool:
     """Embeddings are copies of bfloat16 weights in any precision, and inputs may be anything."""
-    return tap.rows != "ids" and tap.kind in ("output", "weights")
+    return tap.rows != "ids" and tap.kind == "output"
 
 
 def _held_in(evidence: Evidence, tap: Tap) -> torch.dtype | None:
@@ -70,18 +70,17 @@ def backend_precision(evidence: Evidence, declared: Precision) -> dict[str, torc
     upcast: list[torch.dtype] = []  # from taps that 16-bit engines often compute in float32
     for tap in evidence.taps.values():
         half = evidence.units[tap.unit].half
-        if half in declared or torch.bfloat16 in found[half] or tap.kind == "choice":
+        if half in declared or torch.bfloat16 in found[half]:
             continue
-        if dtype := _held_in(evidence, tap):
-            if _is_computed(tap) and tap.rows != "logits" and tap.kind != "weights":
-                found[half].append(dtype)
-            elif _is_computed(tap) or (tap.kind == "cache" and not found[half]):
-                (found[half] if dtype.itemsize == 2 and _is_computed(tap) else upcast).append(dtype)
+        if tap.kind == "cache":
+            if not found[half] and (dtype := _held_in(evidence, tap)):
+                upcast.append(dtype)
+        elif (_is_computed(tap) or tap.kind == "weights") and (dtype := _held_in(evidence, tap)):
+            often_upcast = tap.rows == "logits" or tap.kind == "weights"
+            (upcast if often_upcast and dtype.itemsize > 2 else found[half]).append(dtype)
     given = {half: parse_dtype(dtype) for half, dtype in declared.items()}
     anywhere = [*found["vision"], *found["text"], *upcast, *given.values()]
-    if not given and not any(
-        t.kind == "output" and t.rows != "ids" for t in evidence.taps.values()
-    ):
+    if not given and not any(map(_is_computed, evidence.taps.values())):
         if dtype := _last_computed_input(evidence):
             anywhere.append(dtype)
         elif set(anywhere) <= {torch.float32}:
