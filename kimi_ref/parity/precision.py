@@ -50,11 +50,14 @@ def _held_in(evidence: Evidence, tap: Tap) -> torch.dtype | None:
 
 
 def _last_computed_input(evidence: Evidence) -> torch.dtype | None:
-    """For dumps from pre-hooks. An earlier input may be one that the user made up."""
+    """For dumps from pre-hooks. Where judging starts from a tap, the user may have made that up,
+    in a narrower type than the backend's."""
     first = next(unit.paths[0] for unit in evidence.units if unit.kind == "layer")
     embeddings = (first, f"{first}.input_layernorm")
     taps = [t for t in evidence.taps.values() if t.kind == "input" and t.module not in embeddings]
-    return _held_in(evidence, taps[-1]) if taps else None
+    dtype = _held_in(evidence, taps[-1]) if taps else None
+    starts_from_a_tap = evidence.incomplete or not evidence.part.whole
+    return None if dtype and dtype.itemsize == 2 and starts_from_a_tap else dtype
 
 
 def backend_precision(evidence: Evidence, declared: Precision) -> dict[str, torch.dtype] | None:

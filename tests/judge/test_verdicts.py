@@ -227,6 +227,22 @@ def test_an_embedding_does_not_loosen_the_budget():
     assert judge(dump, "kimi-linear").verdict == "inconclusive"
 
 
+@pytest.mark.parametrize("layers", [None, "1"])
+@pytest.mark.parametrize("copies", [(), ("model.layers.1.input_layernorm.input",)])
+def test_a_made_up_16_bit_input_does_not_loosen_the_budget(layers, copies):
+    port, state = copy_of(model("kimi-linear", "float32")), "model.layers.1.self_attn.cache.state"
+    x = torch.randn(1, 24, 96, generator=torch.Generator().manual_seed(0)).bfloat16().float()
+    port.get_submodule("model.layers.1").register_forward_pre_hook(lambda _, a: (x, *a[1:]))
+    dump = kimi_ref.trace(port, state, input_ids=ids())
+    dump |= dict.fromkeys(["model.layers.1.input", *copies], x)
+    if layers is None:
+        del dump["input_ids"]
+    assert judge(dump, "kimi-linear", layers=layers).verdict == "pass"
+    dump[state] *= 1.001
+    assert judge(dump, "kimi-linear", layers=layers).verdict == "inconclusive"
+    assert judge(dump, "kimi-linear", layers=layers, precision="float32").first_failure == state
+
+
 def test_the_halves_may_differ_in_precision():
     port = kimi_ref.load("kimi-k2.5-tiny", torch.float32)
     media = {
