@@ -14,7 +14,7 @@ from pathlib import Path
 
 import kimi_ref
 from kimi_ref.backends import CheckResult, Options, Shape, check, get_backend
-from kimi_ref.backends.drawing import standard_shapes
+from kimi_ref.backends.checking.drawing import standard_shapes
 from kimi_ref.backends.graphs.backend import GraphBackend
 from kimi_ref.backends.registry import BUILT_IN, missing_packages, open_backend
 from kimi_ref.errors import InputError

@@ -12,9 +12,9 @@ from pathlib import Path
 
 from benchmarks.measure import show
 from kimi_ref.presets import RELEASES
-from kimi_ref.weights.checkpoint import many_names, stored_bytes
+from kimi_ref.weights.loading.checkpoint import many_names, stored_bytes
 from kimi_ref.weights.names import stored_tensors
-from kimi_ref.weights.writer import config_document, plan_shards, write_index, write_shard
+from kimi_ref.weights.writing.writer import config_document, plan_shards, write_index, write_shard
 
 TARGET_SECONDS = 10
 LISTING = """

@@ -17,8 +17,8 @@ from kimi_ref.parity.report import Report
 from kimi_ref.presets import get_preset
 from kimi_ref.text.kda import chunked_kda
 from kimi_ref.vision.encoder import item_attention
-from kimi_ref.weights.loader import ModelSource
-from kimi_ref.weights.shrink import shrink
+from kimi_ref.weights.loading.loader import ModelSource
+from kimi_ref.weights.writing.shrink import shrink
 
 FOUR_LINEAR_LAYERS = shrink(get_preset("kimi-linear"), layers=4, experts=16, vocab=2048)
 

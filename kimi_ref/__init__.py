@@ -8,35 +8,49 @@ from kimi_ref.errors import InputError
 if TYPE_CHECKING:
     from kimi_ref.backends import check
     from kimi_ref.media import preprocess
+    from kimi_ref.parity.diff import diff
     from kimi_ref.parity.dumps.recorder import record
-    from kimi_ref.parity.judge import diff
+    from kimi_ref.parity.mistakes import MISTAKES, plant
+    from kimi_ref.parity.port_weights import compare_weights
     from kimi_ref.parity.report import Report
-    from kimi_ref.parity.tracing import save_trace, trace
-    from kimi_ref.weights.loader import load
+    from kimi_ref.parity.taps.probing import probing_inputs
+    from kimi_ref.parity.taps.tracing import save_trace, trace
+    from kimi_ref.weights.loading.loader import load
+    from kimi_ref.weights.writing.writer import write_checkpoint
 
 __version__ = "0.1.0"
 __all__ = [
+    "MISTAKES",
     "InputError",
     "Report",
     "check",
+    "compare_weights",
     "diff",
     "load",
+    "plant",
     "preprocess",
+    "probing_inputs",
     "record",
     "save_trace",
     "trace",
+    "write_checkpoint",
 ]
 
 # Imported on first use, so that `import kimi_ref` does not wait for torch.
 _HOMES = {
+    "MISTAKES": "parity.mistakes",
     "Report": "parity.report",
     "check": "backends",
-    "diff": "parity.judge",
-    "load": "weights.loader",
+    "compare_weights": "parity.port_weights",
+    "diff": "parity.diff",
+    "load": "weights.loading.loader",
+    "plant": "parity.mistakes",
     "preprocess": "media",
+    "probing_inputs": "parity.taps.probing",
     "record": "parity.dumps.recorder",
-    "save_trace": "parity.tracing",
-    "trace": "parity.tracing",
+    "save_trace": "parity.taps.tracing",
+    "trace": "parity.taps.tracing",
+    "write_checkpoint": "weights.writing.writer",
 }
 
 

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from benchmarks.workloads import fused_mla, fused_vision
 from kimi_ref.common.norm import RMSNorm
 from kimi_ref.model import Kimi
-from kimi_ref.parity.copies import copy_of
-from kimi_ref.parity.edits import find, replace_forward, wrap
+from kimi_ref.parity.surgery.copies import copy_of
+from kimi_ref.parity.surgery.edits import find, replace_forward, wrap
 from kimi_ref.text.kda import KDA, chunked_kda, recurrent_kda
 from kimi_ref.text.mla import MLA
 from kimi_ref.text.moe import Experts

@@ -13,7 +13,7 @@ from kimi_ref.backends.base import Backend, Options
 from kimi_ref.errors import InputError
 from kimi_ref.model import Kimi
 from kimi_ref.settings import apply_settings
-from kimi_ref.weights.loader import build, origin_of
+from kimi_ref.weights.loading.loader import build, origin_of
 
 GROUP = "kimi_ref.backends"
 BUILT_IN = {

@@ -62,7 +62,7 @@ def _no_hypothesis_folder() -> Iterator[None]:
 
 def run(args: argparse.Namespace) -> int:
     from kimi_ref.backends import check
-    from kimi_ref.backends.reproduction import FAILURES
+    from kimi_ref.backends.checking.reproduction import FAILURES
 
     with _no_hypothesis_folder():
         result = check(

@@ -94,13 +94,13 @@ def _ranks(args: argparse.Namespace) -> Iterator[int | None]:
 
 
 def run(args: argparse.Namespace) -> int:
-    from kimi_ref.parity.judge import diff
+    from kimi_ref.parity.diff import diff
 
     precision = args.precision
     if precision and "=" in precision:
         precision = pairs(precision.split(","), "--precision")
     if args.html:
-        from kimi_ref.parity.figures import require_matplotlib
+        from kimi_ref.parity.report.figures import require_matplotlib
 
         require_matplotlib()
         refuse_overwriting(args.html, [*args.dump, *(args.images or []), *(args.names or [])])

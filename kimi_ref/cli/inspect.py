@@ -12,7 +12,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from kimi_ref.weights.inspection import inspect_checkpoint
+    from kimi_ref.weights.loading.inspection import inspect_checkpoint
 
     found = inspect_checkpoint(args.folder, args.layers, args.only)
     emit(args, found, found.to_dict())

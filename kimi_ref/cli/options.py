@@ -63,7 +63,7 @@ def settings(args: argparse.Namespace) -> dict[str, Any]:
 def load_model(args: argparse.Namespace, dtype: str = "float64") -> "Kimi":
     import torch
 
-    from kimi_ref.weights.loader import load
+    from kimi_ref.weights.loading.loader import load
 
     return load(
         args.source,

@@ -71,8 +71,8 @@ def _inputs(args: argparse.Namespace, model: "Kimi") -> dict[str, Any]:
 
     from kimi_ref.media import preprocess
     from kimi_ref.parity.dumps import open_dump
-    from kimi_ref.parity.probing import probing_inputs
-    from kimi_ref.parity.tracing import inputs_of
+    from kimi_ref.parity.taps.probing import probing_inputs
+    from kimi_ref.parity.taps.tracing import inputs_of
 
     if not (args.ids or args.inputs or args.images):
         return probing_inputs(model.config, args.seed)
@@ -89,7 +89,7 @@ def _inputs(args: argparse.Namespace, model: "Kimi") -> dict[str, Any]:
 def run(args: argparse.Namespace) -> int:
     from kimi_ref.parity.dumps.writer import TraceWriter
     from kimi_ref.parity.mistakes import plant
-    from kimi_ref.parity.tracing import stream_trace
+    from kimi_ref.parity.taps.tracing import stream_trace
 
     refuse_overwriting(args.out, [args.inputs, *(args.images or []), *Path(args.source).glob("*")])
     model = load_model(args, args.precision)

@@ -6,7 +6,7 @@ from pathlib import Path
 from kimi_ref.cli.options import emit
 from kimi_ref.errors import InputError
 from kimi_ref.presets import PRESETS, get_preset
-from kimi_ref.weights.shrink import shrink
+from kimi_ref.weights.writing.shrink import shrink
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,9 +31,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from kimi_ref.weights.checkpoint import readable_size
-    from kimi_ref.weights.loader import load
-    from kimi_ref.weights.writer import write_checkpoint
+    from kimi_ref.weights.loading.checkpoint import readable_size
+    from kimi_ref.weights.loading.loader import load
+    from kimi_ref.weights.writing.writer import write_checkpoint
 
     sizes = args.layers, args.experts, args.vision_layers, args.vocab
     preset = shrink(get_preset(args.preset), *sizes)

@@ -13,9 +13,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from kimi_ref.parity.taps import tap_table
+    from kimi_ref.parity.taps.table import tap_table
     from kimi_ref.settings import apply_settings
-    from kimi_ref.weights.loader import read_config
+    from kimi_ref.weights.loading.loader import read_config
 
     table = tap_table(apply_settings(read_config(args.source), settings(args)))
     taps = [tap for tap in table.values() if tap.standard or not args.standard]

@@ -11,7 +11,7 @@ import torch
 from kimi_ref.errors import InputError
 from kimi_ref.files import read_json
 from kimi_ref.model import Kimi
-from kimi_ref.weights.held import weight_blocks
+from kimi_ref.weights.loading.held import weight_blocks
 from kimi_ref.weights.names import weight_shapes
 from kimi_ref.weights.part import Part
 

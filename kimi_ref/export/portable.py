@@ -17,8 +17,8 @@ from kimi_ref.text.kda import chunked_kda, recurrent_kda
 from kimi_ref.text.mlp import swiglu
 from kimi_ref.text.moe import routed_experts
 from kimi_ref.vision.encoder import leaky_attention
+from kimi_ref.weights.loading.on_demand import OnDemand
 from kimi_ref.weights.names import is_expert_stack, skeleton
-from kimi_ref.weights.on_demand import OnDemand
 from kimi_ref.weights.part import Part
 
 

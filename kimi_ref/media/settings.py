@@ -13,9 +13,9 @@ from kimi_ref.errors import InputError
 from kimi_ref.files import read_json
 from kimi_ref.media.config import RELEASED, Background, MediaConfig, VideoConfig
 from kimi_ref.presets import Preset, find_preset
-from kimi_ref.weights.fields import Fields
-from kimi_ref.weights.folder import Folder
-from kimi_ref.weights.loader import origin_of
+from kimi_ref.weights.config.fields import Fields
+from kimi_ref.weights.loading.folder import Folder
+from kimi_ref.weights.loading.loader import origin_of
 
 MediaSource = str | os.PathLike[str] | Preset | nn.Module | MediaConfig
 FILE = "preprocessor_config.json"

@@ -6,15 +6,15 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from kimi_ref.backends.checking.reproduction import FAILURES
 from kimi_ref.backends.graphs.artifact import TRANSFORMERS_MANIFEST
 from kimi_ref.backends.registry import backends_for
-from kimi_ref.backends.reproduction import FAILURES
 from kimi_ref.errors import InputError
 from kimi_ref.export.manifest import MANIFEST
 from kimi_ref.files import read_json
 from kimi_ref.parity.dumps import sglang
 from kimi_ref.parity.dumps.formats import READERS
-from kimi_ref.parity.inputs import INPUTS
+from kimi_ref.parity.dumps.inputs import INPUTS
 
 CHECKPOINT, OPTIONS, FORMAT_VERSION = "checkpoint", "parity.json", 1
 

@@ -9,15 +9,15 @@ from typing import Any
 import pytest
 
 from kimi_ref.backends import CheckResult, check
-from kimi_ref.backends.reproduction import FAILURES
+from kimi_ref.backends.checking.reproduction import FAILURES
 from kimi_ref.errors import InputError
+from kimi_ref.parity.diff import diff
 from kimi_ref.parity.dumps.engines import ENGINES
-from kimi_ref.parity.judge import diff
 from kimi_ref.parity.report import Report
-from kimi_ref.parity.terminal import printable
+from kimi_ref.parity.report.terminal import printable
 from kimi_ref.pytest_plugin.discovery import CHECKPOINT, Subject, discover, listing
 from kimi_ref.settings import SETTINGS
-from kimi_ref.weights.loader import load
+from kimi_ref.weights.loading.loader import load
 
 HEADLINE = "kimi_ref_verdict"
 

@@ -20,20 +20,13 @@ from torch.utils._pytree import tree_leaves
 
 from kimi_ref.common.precision import wide
 from kimi_ref.errors import InputError
+from kimi_ref.parity.rounding import MULTIPLE, rounding
 from kimi_ref.testing.calls import GRADIENT, Call, is_real, widen
 from kimi_ref.testing.mechanisms.base import Mechanism, RoundOff
 
-MULTIPLE = 2.0  # of the largest honest error
 PROBES = 32  # runs on moved inputs, before a row is declared wrong
 TF32_EPS = 2.0**-10
 _SATURATING = (torch.tanh, Tensor.tanh, torch.sigmoid, Tensor.sigmoid, F.softplus, F.silu)
-
-
-def rounding(dtype: torch.dtype, tf32: bool = False) -> float:
-    """One epsilon of a 16-bit type, or eight of a wider one, in which sums also accumulate."""
-    if tf32 and dtype == torch.float32:
-        return TF32_EPS
-    return torch.finfo(dtype).eps * (1 if dtype.itemsize < 4 else 8)
 
 
 def _underflow(dtype: torch.dtype) -> float:
@@ -120,6 +113,9 @@ class Budget:
                 worst[name] = worst[name].maximum(error)
             yield {name: MULTIPLE * worst[name] + floors[name] for name in norms}
 
+    def _rounding(self, dtype: torch.dtype) -> float:
+        return TF32_EPS if self.tf32 and dtype == torch.float32 else rounding(dtype)
+
     def _floor(self, name: str, norms: dict[str, Tensor]) -> Tensor:
         dtype, size = self.honest[name].dtype, norms[name]
         root_width = self.rows(self.expected[name]).shape[-1] ** 0.5
@@ -130,7 +126,7 @@ class Budget:
         if self.mechanism.logarithmic:
             size = size + root_width
         underflow = max(_underflow(dtype), _underflow(self.precision))
-        return rounding(dtype, self.tf32) * size + underflow * root_width
+        return self._rounding(dtype) * size + underflow * root_width
 
     def _honest_runs(self) -> Iterator[tuple[dict[str, Tensor], bool]]:
         """Each run's results, and whether its worst row speaks for the others."""
@@ -147,7 +143,7 @@ class Budget:
 
     def _round_off(self, x: Tensor, upcast: bool = False) -> Tensor:
         eps = torch.finfo(wide(self.precision)).eps
-        return self._noise(x, eps if upcast else rounding(self.precision, self.tf32) / 2)
+        return self._noise(x, eps if upcast else self._rounding(self.precision) / 2)
 
     def _noise(self, x: Tensor, eps: float) -> Tensor:
         return x * torch.empty_like(x).uniform_(-eps, eps, generator=self.generator)
@@ -155,6 +151,6 @@ class Budget:
     def _move(self, leaf: Any) -> Any:
         if not is_real(leaf):
             return widen(leaf)
-        eps = min(rounding(leaf.dtype, self.tf32), rounding(self.precision, self.tf32))
+        eps = min(self._rounding(leaf.dtype), self._rounding(self.precision))
         x = leaf.double()
         return x + self._noise(x, eps).nan_to_num(0, 0, 0)

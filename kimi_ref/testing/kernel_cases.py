@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_map_only
 from kimi_ref.errors import InputError
 from kimi_ref.testing.mechanisms import get_mechanism
 from kimi_ref.testing.mechanisms.base import Draw
-from kimi_ref.weights.loader import DTYPES
+from kimi_ref.weights.loading.loader import DTYPES
 
 LAYOUTS = ("contiguous", "sliced", "transposed")
 _SHARED: dict[str, Sequence[Any]] = {"layout": ("contiguous", *LAYOUTS), "data": range(2**16)}

@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 from kimi_ref.config import Config
 from kimi_ref.model import Kimi
 from kimi_ref.presets import Storage
-from kimi_ref.weights.formats import Blocking, Header, Shape, stored_parts
+from kimi_ref.weights.formats.decoders import Blocking, Header, Shape, stored_parts
 
 EXPERT_NAMES = {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}
 UNUSED = ("rotary_emb.inv_freq", "pos_emb.time_weight")

@@ -7,7 +7,7 @@ import torch
 import kimi_ref
 from kimi_ref.backends import Backend, Capabilities
 from kimi_ref.presets import get_preset
-from kimi_ref.weights.loader import build, origin_of
+from kimi_ref.weights.loading.loader import build, origin_of
 
 EVERYTHING = Capabilities(
     images=True, clips=True, batches=True, padding=True, steps=True, chunks=True

@@ -9,7 +9,7 @@ import kimi_ref
 from kimi_ref import InputError
 from kimi_ref.backends import Capabilities, Shape, check
 from kimi_ref.cli import main
-from kimi_ref.weights.writer import write_checkpoint
+from kimi_ref.weights.writing.writer import write_checkpoint
 from tests.backends.ports import Port, one_layer
 
 MEDIA = Shape(tokens=5, grids=[(1, 4, 4), (2, 4, 8)], batch=2, padding=2, steps=(1, 3))

@@ -11,7 +11,7 @@ import kimi_ref
 from kimi_ref import InputError
 from kimi_ref.export import export
 from kimi_ref.pytest_plugin.discovery import discover
-from kimi_ref.weights.writer import write_checkpoint
+from kimi_ref.weights.writing.writer import write_checkpoint
 from tests.backends.ports import one_layer
 
 PLUGIN = ["-p", "kimi_ref.pytest_plugin", "-p", "no:cacheprovider"]

@@ -4,8 +4,8 @@ from hypothesis import strategies as st
 
 import kimi_ref
 from kimi_ref.backends import Capabilities, Shape
-from kimi_ref.backends.drawing import drawn_shapes, shapes, smallest, standard_shapes
-from kimi_ref.backends.reproduction import runnable_inputs
+from kimi_ref.backends.checking.drawing import drawn_shapes, shapes, smallest, standard_shapes
+from kimi_ref.backends.checking.reproduction import runnable_inputs
 from tests.backends.ports import EVERYTHING, Port, one_layer
 
 MODEL = kimi_ref.load(one_layer())

@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 import kimi_ref
 from kimi_ref import InputError
 from kimi_ref.backends import Options, Shape, check
-from kimi_ref.backends.drawing import shapes
+from kimi_ref.backends.checking.drawing import shapes
 from kimi_ref.backends.transformers import TransformersBackend, to_transformers
 from kimi_ref.cli import main
-from kimi_ref.parity.taps import tap_table
+from kimi_ref.parity.taps.table import tap_table
 from kimi_ref.presets import get_preset
 from kimi_ref.settings import replace_field
 from kimi_ref.testing import presets

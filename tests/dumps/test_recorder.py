@@ -7,7 +7,7 @@ from torch import nn
 
 import kimi_ref
 from kimi_ref import InputError, record
-from kimi_ref.parity.taps import tap_table
+from kimi_ref.parity.taps.table import tap_table
 from tests.dumps.same import assert_same
 from tests.media.pictures import noise
 

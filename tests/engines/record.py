@@ -7,7 +7,7 @@ from pathlib import Path
 import kimi_ref
 from kimi_ref.backends import Options, Shape
 from kimi_ref.backends.registry import open_backend
-from kimi_ref.weights.writer import write_checkpoint
+from kimi_ref.weights.writing.writer import write_checkpoint
 from tests.export.small import small_preset
 
 FOLDER = Path(__file__).parent / "recordings"

@@ -5,7 +5,7 @@ import torch
 from safetensors.torch import load_file
 
 import kimi_ref
-from kimi_ref.parity.inputs import INPUTS
+from kimi_ref.parity.dumps.inputs import INPUTS
 from kimi_ref.parity.mistakes import plant
 from tests.engines.record import FOLDER
 

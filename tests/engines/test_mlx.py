@@ -8,7 +8,7 @@ import kimi_ref
 from kimi_ref import InputError
 from kimi_ref.backends import Shape, check, get_backend
 from kimi_ref.cli import main
-from kimi_ref.weights.writer import write_checkpoint
+from kimi_ref.weights.writing.writer import write_checkpoint
 from tests.engines.pinned import check_alone, needs_pinned
 from tests.export.small import assert_passes, needs, small_model
 

@@ -11,7 +11,7 @@ from kimi_ref.backends import Shape, check
 from kimi_ref.cli import main
 from kimi_ref.export import export
 from kimi_ref.export.manifest import MANIFEST, fingerprint
-from kimi_ref.weights.writer import write_checkpoint
+from kimi_ref.weights.writing.writer import write_checkpoint
 from tests.export.small import small_model
 
 GRIDS = [Shape(tokens=0, grids=grids) for grids in ([(1, 2, 2)], [(1, 4, 6), (1, 2, 4)])]

@@ -5,8 +5,8 @@ from functools import cache
 import torch
 
 import kimi_ref
-from kimi_ref.parity.inputs import INPUTS
-from kimi_ref.parity.probing import probing_inputs
+from kimi_ref.parity.dumps.inputs import INPUTS
+from kimi_ref.parity.taps.probing import probing_inputs
 
 LAYER = "language_model.model.layers.{}".format
 

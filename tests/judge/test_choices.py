@@ -6,8 +6,8 @@ import torch
 import kimi_ref
 from benchmarks.detection.ports import honest_port
 from benchmarks.detection.trials import drawn_inputs, model_of
-from kimi_ref.parity.copies import copy_of
-from kimi_ref.parity.edits import wrap
+from kimi_ref.parity.surgery.copies import copy_of
+from kimi_ref.parity.surgery.edits import wrap
 from tests.judge.runs import LAYER, ids, model, only, probed
 
 GATE = "model.layers.1.mlp.gate"

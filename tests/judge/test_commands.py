@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 
 import kimi_ref
 from kimi_ref.cli import COMMANDS, main
-from kimi_ref.weights.writer import write_checkpoint
+from kimi_ref.weights.writing.writer import write_checkpoint
 from tests.judge.runs import LAYER, ids, model, only, probed
 
 

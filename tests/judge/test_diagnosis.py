@@ -12,9 +12,9 @@ from benchmarks.detection.trials import (
     mistakes_of,
     model_of,
 )
-from kimi_ref.parity.copies import copy_of
-from kimi_ref.parity.edits import change_arguments, change_output
 from kimi_ref.parity.mistakes import MISTAKES, plant
+from kimi_ref.parity.surgery.copies import copy_of
+from kimi_ref.parity.surgery.edits import change_arguments, change_output
 from tests.judge.runs import ids, model, only
 
 # Bugs of public ports, by their number in docs/port-bugs.md.

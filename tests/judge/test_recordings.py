@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file
 
 import kimi_ref
-from kimi_ref.parity.inputs import INPUTS
+from kimi_ref.parity.dumps.inputs import INPUTS
 from tests.judge.runs import only
 
 RELEASES = ["kimi-k2", "kimi-k2.5", "kimi-linear", "kimi-k3"]

@@ -8,12 +8,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import kimi_ref
-from kimi_ref.parity.copies import copy_of
-from kimi_ref.parity.edits import change_arguments, find
-from kimi_ref.parity.honest import DECLARATIONS, to_tf32
-from kimi_ref.parity.inputs import INPUTS
+from kimi_ref.parity.dumps.inputs import INPUTS
+from kimi_ref.parity.judge.honest import DECLARATIONS, to_tf32
 from kimi_ref.parity.mistakes import plant
-from kimi_ref.parity.probing import probing_inputs
+from kimi_ref.parity.surgery.copies import copy_of
+from kimi_ref.parity.surgery.edits import change_arguments, find
+from kimi_ref.parity.taps.probing import probing_inputs
 from kimi_ref.presets import RELEASES
 from kimi_ref.testing import presets
 from tests.judge.runs import LAYER, ids, model, only, probed

@@ -13,7 +13,7 @@ from PIL import Image, ImageOps
 import kimi_ref
 from kimi_ref import InputError, preprocess
 from kimi_ref.media import Video, describe
-from kimi_ref.parity.pixels import judge_pixels
+from kimi_ref.parity.pixels.judge import judge_pixels
 from tests.media.pictures import checkpoint, noise
 
 

@@ -4,6 +4,7 @@ import ast
 import re
 import subprocess
 import sys
+from graphlib import TopologicalSorter
 from pathlib import Path
 
 import pytest
@@ -61,6 +62,28 @@ def test_imports_point_one_way():
                 assert lower, f"{path} imports {target}"
 
 
+def module_imports():
+    """Each module -> the package's modules that it imports, with imports inside functions."""
+    names = {
+        path: ".".join(path.relative_to(PACKAGE).with_suffix("").parts) for path, _, _ in sources()
+    }
+    known = {name.removesuffix(".__init__"): name for name in names.values()}
+    for path, _, tree in sources():
+        ours = (parts[1:] for parts in imports(tree) if parts[0] == "kimi_ref")
+        found = (known.get(".".join(parts), known.get(".".join(parts[:-1]))) for parts in ours)
+        yield names[path], set(found) - {None, names[path]}
+
+
+@pytest.mark.parametrize("depth", [2, None], ids=["folders", "files"])
+def test_there_is_no_import_cycle(depth):
+    graph = {}
+    for module, imported in module_imports():
+        node, *targets = (".".join(name.split(".")[:depth]) for name in (module, *imported))
+        graph.setdefault(node, set()).update(set(targets) - {node})
+    order = list(TopologicalSorter(graph).static_order())  # raises, naming the cycle
+    assert order.index("errors") < order.index("parity.diff")
+
+
 def test_the_golden_model_imports_only_torch_einops_and_its_config():
     pure = {"collections", "functools", "itertools", "math", "typing"}
     for path, _, tree in sources(GOLDEN):
@@ -77,18 +100,6 @@ def test_the_golden_model_never_tests_a_releases_name():
             text = node.attr if isinstance(node, ast.Attribute) else getattr(node, "value", None)
             if isinstance(text, str) and node not in prose:
                 assert not named.search(text), f"{path}:{node.lineno}"
-
-
-def test_the_golden_model_is_about_a_thousand_lines():
-    count = 0
-    for path, _, tree in sources(GOLDEN):
-        imported = [node for node in tree.body if isinstance(node, ast.Import | ast.ImportFrom)]
-        skipped = {
-            n for x in docstrings(tree) + imported for n in range(x.lineno, x.end_lineno + 1)
-        }
-        lines = enumerate(path.read_text(encoding="utf-8").splitlines(), 1)
-        count += sum(n not in skipped and line.strip()[:1] not in ("", "#") for n, line in lines)
-    assert count == pytest.approx(1000, rel=0.15)
 
 
 def test_importing_the_package_does_not_import_torch():

@@ -9,12 +9,12 @@ from torch import nn
 
 import kimi_ref
 from kimi_ref.presets import RELEASES, get_preset
-from kimi_ref.weights import store
-from kimi_ref.weights.checkpoint import Checkpoint
-from kimi_ref.weights.loader import origin_of
+from kimi_ref.weights.loading import store
+from kimi_ref.weights.loading.checkpoint import Checkpoint
+from kimi_ref.weights.loading.loader import origin_of
+from kimi_ref.weights.loading.on_demand import StoredMatrix
+from kimi_ref.weights.loading.seeded import Seeded
 from kimi_ref.weights.names import weight_shape
-from kimi_ref.weights.on_demand import StoredMatrix
-from kimi_ref.weights.seeded import Seeded
 
 IDS = torch.arange(3, 40)[None]
 EXPERTS = "language_model.model.layers.1.block_sparse_moe.experts"

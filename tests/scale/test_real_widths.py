@@ -8,7 +8,7 @@ import kimi_ref
 from benchmarks.workloads import image, prompt, reordered
 from kimi_ref.parity.mistakes import plant
 from kimi_ref.presets import get_preset
-from kimi_ref.weights.shrink import shrink
+from kimi_ref.weights.writing.shrink import shrink
 
 pytestmark = pytest.mark.slow
 

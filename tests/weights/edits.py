@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import torch
 from safetensors.torch import load_file, save_file
 
-from kimi_ref.weights.checkpoint import INDEX, SINGLE
+from kimi_ref.weights.loading.checkpoint import INDEX, SINGLE
 
 ABSENT = object()
 K3_LAYER = "language_model.model.layers.1."

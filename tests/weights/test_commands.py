@@ -8,11 +8,11 @@ import torch
 import kimi_ref
 from kimi_ref.cli import main
 from kimi_ref.presets import RELEASES
-from kimi_ref.weights.checkpoint import SINGLE, Checkpoint, read_headers
-from kimi_ref.weights.config_json import parse_config
-from kimi_ref.weights.loader import read_config
-from kimi_ref.weights.shrink import shrink
-from kimi_ref.weights.writer import config_document
+from kimi_ref.weights.config.read import parse_config
+from kimi_ref.weights.loading.checkpoint import SINGLE, Checkpoint, read_headers
+from kimi_ref.weights.loading.loader import read_config
+from kimi_ref.weights.writing.shrink import shrink
+from kimi_ref.weights.writing.writer import config_document
 from tests.weights.edits import K3_LAYER, assert_same_model, editing_tensors
 
 

@@ -9,10 +9,10 @@ from kimi_ref import InputError
 from kimi_ref.presets import PRESETS, RELEASES
 from kimi_ref.settings import apply_settings, replace_field
 from kimi_ref.testing import configs
-from kimi_ref.weights.config_json import parse_config, release_of
-from kimi_ref.weights.formats import Blocking
-from kimi_ref.weights.quantisation import parse_blocking
-from kimi_ref.weights.writer import config_document
+from kimi_ref.weights.config.quantisation import parse_blocking
+from kimi_ref.weights.config.read import parse_config, release_of
+from kimi_ref.weights.formats.decoders import Blocking
+from kimi_ref.weights.writing.writer import config_document
 from tests.weights.edits import ABSENT, changed
 
 KDA, VISION = "text_config.linear_attn_config.", "vision_config."

@@ -10,8 +10,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from kimi_ref.weights.checkpoint import INDEX
-from kimi_ref.weights.writer import write_checkpoint
+from kimi_ref.weights.loading.checkpoint import INDEX
+from kimi_ref.weights.writing.writer import write_checkpoint
 
 pytestmark = pytest.mark.parity
 COMMIT = "c0ffee" + "0" * 34

@@ -7,11 +7,11 @@ import torch
 
 import kimi_ref
 from kimi_ref import InputError
-from kimi_ref.weights.checkpoint import INDEX, SINGLE
-from kimi_ref.weights.formats import decode_int4, decode_mxfp4
-from kimi_ref.weights.inspection import inspect_checkpoint
-from kimi_ref.weights.loader import read_config
-from kimi_ref.weights.writer import write_checkpoint
+from kimi_ref.weights.formats.decoders import decode_int4, decode_mxfp4
+from kimi_ref.weights.loading.checkpoint import INDEX, SINGLE
+from kimi_ref.weights.loading.inspection import inspect_checkpoint
+from kimi_ref.weights.loading.loader import read_config
+from kimi_ref.weights.writing.writer import write_checkpoint
 from tests.weights.edits import (
     ABSENT,
     K3_EXPERT,

@@ -3,7 +3,6 @@ import math
 import re
 from importlib.resources import files
 from itertools import product
-from pathlib import Path
 
 import pytest
 from hypothesis import given
@@ -15,8 +14,8 @@ from kimi_ref.weights.names import stored_tensors
 from kimi_ref.weights.part import parse_ranges
 from kimi_ref.weights.patterns import group_names
 
-TOP = Path(__file__).parents[2] / "weights_manifest.json"
-ENTRIES = json.loads(TOP.read_text())["releases"]
+SHIPPED = files("kimi_ref") / "weights_manifest.json"
+ENTRIES = json.loads(SHIPPED.read_text())["releases"]
 SIZES = {"BF16": 2, "F32": 4, "I32": 4, "U8": 1, "F8_E4M3": 1}
 
 
@@ -35,10 +34,9 @@ def table(rows, ranges=0):
     }
 
 
-def test_both_copies_of_the_manifest_are_fresh():
-    stale = "run: python -m kimi_ref.weights.manifest {,kimi_ref/}weights_manifest.json"
-    shipped = files("kimi_ref") / "weights_manifest.json"
-    assert manifest_text() == TOP.read_text() == shipped.read_text(), stale
+def test_the_manifest_is_fresh():
+    stale = "run: python -m kimi_ref.weights.manifest kimi_ref/weights_manifest.json"
+    assert manifest_text() == SHIPPED.read_text(), stale
 
 
 def test_totals_are_the_published_ones():

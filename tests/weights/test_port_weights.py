@@ -4,15 +4,15 @@ from safetensors.torch import save_file
 
 import kimi_ref
 from kimi_ref import InputError
-from kimi_ref.parity.port_weights import compare_weights
-from kimi_ref.parity.weight_distance import compare
+from kimi_ref.parity.port_weights.compare import compare_weights
+from kimi_ref.parity.port_weights.distance import compare
 from kimi_ref.presets import PRESETS
-from kimi_ref.weights.encoders import encode_fp8, encode_int4, encode_mxfp4
-from kimi_ref.weights.formats import decode_fp8, decode_int4, decode_mxfp4
-from kimi_ref.weights.held import Held
+from kimi_ref.weights.formats.decoders import decode_fp8, decode_int4, decode_mxfp4
+from kimi_ref.weights.formats.encoders import encode_fp8, encode_int4, encode_mxfp4
+from kimi_ref.weights.loading.held import Held
 from kimi_ref.weights.names import weight_shapes
-from kimi_ref.weights.shrink import shrink
-from kimi_ref.weights.writer import write_checkpoint
+from kimi_ref.weights.writing.shrink import shrink
+from kimi_ref.weights.writing.writer import write_checkpoint
 from tests.weights.edits import K3_EXPERT, K3_LAYER, editing_tensors, stored
 
 ATTENTION, MOE = f"{K3_LAYER}self_attn.", f"{K3_LAYER}block_sparse_moe."

@@ -6,8 +6,8 @@ import torch
 import kimi_ref
 from kimi_ref import InputError
 from kimi_ref.cli import main
-from kimi_ref.parity.port_weights import compare_weights
-from kimi_ref.weights.config_json import parse_config
+from kimi_ref.parity.port_weights.compare import compare_weights
+from kimi_ref.weights.config.read import parse_config
 from tests.weights.edits import ABSENT, assert_same_model, changed, editing_tensors
 
 SAVED_K25 = {

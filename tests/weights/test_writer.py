@@ -9,10 +9,10 @@ from kimi_ref import InputError
 from kimi_ref.model import Kimi
 from kimi_ref.presets import PRESETS
 from kimi_ref.testing import presets
-from kimi_ref.weights import held
-from kimi_ref.weights.checkpoint import INDEX, SINGLE, read_headers
+from kimi_ref.weights.loading import held
+from kimi_ref.weights.loading.checkpoint import INDEX, SINGLE, read_headers
 from kimi_ref.weights.names import stored_tensors
-from kimi_ref.weights.writer import write_checkpoint
+from kimi_ref.weights.writing.writer import write_checkpoint
 from tests.weights.edits import K3_EXPERT, K3_LAYER, assert_same_model, stored
 
 

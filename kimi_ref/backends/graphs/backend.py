@@ -10,20 +10,20 @@ import torch
 from torch import Tensor
 
 from kimi_ref.backends.base import TAKEN, Backend, Capabilities, Options, refuse_other_inputs
+from kimi_ref.backends.checking.reproduction import runnable_inputs
 from kimi_ref.backends.graphs.artifact import open_artifact
 from kimi_ref.backends.graphs.graph import Graph, GraphFile, Named
 from kimi_ref.backends.graphs.growing_cache import GrowingCacheText, takes_cache
 from kimi_ref.backends.graphs.static_cache import StaticCacheText, has_static_cache
 from kimi_ref.backends.graphs.text import Request
 from kimi_ref.backends.graphs.vision import Tower
-from kimi_ref.backends.reproduction import runnable_inputs
 from kimi_ref.errors import InputError
 from kimi_ref.export import Manifest, export
 from kimi_ref.export.manifest import fingerprint
 from kimi_ref.export.toolchains import toolchain
 from kimi_ref.files import refuse_lfs_pointer
 from kimi_ref.model import Kimi
-from kimi_ref.parity.probing import probing_inputs
+from kimi_ref.parity.taps.probing import probing_inputs
 from kimi_ref.text.prompt import merge_media
 from kimi_ref.vision.geometry import token_counts
 

@@ -13,7 +13,7 @@ from kimi_ref.errors import InputError
 from kimi_ref.export.graphs import UPDATED, empty_cache
 from kimi_ref.limits import check_limit
 from kimi_ref.model import Kimi
-from kimi_ref.parity.taps import tap_table
+from kimi_ref.parity.taps.table import tap_table
 
 
 def has_static_cache(graph: Named) -> bool:

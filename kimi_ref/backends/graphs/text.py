@@ -8,7 +8,7 @@ from torch import Tensor
 
 from kimi_ref.backends.graphs.graph import Named
 from kimi_ref.model import Kimi
-from kimi_ref.parity.taps import tap_table
+from kimi_ref.parity.taps.table import tap_table
 
 
 class Request(NamedTuple):

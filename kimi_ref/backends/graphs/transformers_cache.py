@@ -10,7 +10,7 @@ from torch import Tensor
 from kimi_ref.backends.graphs.text import cache_tap
 from kimi_ref.config import TextConfig
 from kimi_ref.model import Kimi
-from kimi_ref.parity.taps import tap_table
+from kimi_ref.parity.taps.table import tap_table
 from kimi_ref.text.cache import Cache, KDACache
 
 KDA_FIELDS, MLA_FIELDS = ("conv_states.0", "recurrent_states.0"), ("keys", "values")

@@ -17,7 +17,7 @@ from kimi_ref.errors import InputError
 from kimi_ref.files import staged
 from kimi_ref.model import Kimi
 from kimi_ref.progress import progress
-from kimi_ref.weights.held import Held
+from kimi_ref.weights.loading.held import Held
 from kimi_ref.weights.names import expert_name, is_expert_stack, parameter_shapes
 
 MODEL_FILE, TOWER_FILE = "model.gguf", "mmproj.gguf"

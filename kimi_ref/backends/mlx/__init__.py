@@ -25,7 +25,7 @@ from kimi_ref.errors import InputError
 from kimi_ref.files import read_json, staged
 from kimi_ref.model import Kimi
 from kimi_ref.vision.geometry import checked_grids, token_counts
-from kimi_ref.weights.writer import write_checkpoint
+from kimi_ref.weights.writing.writer import write_checkpoint
 
 _PRECISIONS = ("float32", "bfloat16", "float16")
 _NEVER_NARROWED = ("A_log", "dt_bias", "e_score_correction_bias")  # as MLX's converter has it

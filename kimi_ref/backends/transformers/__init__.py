@@ -19,7 +19,7 @@ from kimi_ref.backends.transformers.loading import (
 from kimi_ref.backends.transformers.taps import Recorder, cache_taps
 from kimi_ref.errors import InputError
 from kimi_ref.model import Kimi
-from kimi_ref.parity.inputs import Case, plan_case
+from kimi_ref.parity.taps.inputs import Case, plan_case
 
 __all__ = ["to_transformers"]
 

@@ -15,8 +15,8 @@ from kimi_ref.config import Config
 from kimi_ref.errors import InputError
 from kimi_ref.files import read_json, staged
 from kimi_ref.model import Kimi
-from kimi_ref.weights.config_document import release_like
-from kimi_ref.weights.writer import write_checkpoint
+from kimi_ref.weights.config.write import release_like
+from kimi_ref.weights.writing.writer import write_checkpoint
 
 CLASSES = {
     "kimi-k2": "DeepseekV3ForCausalLM",

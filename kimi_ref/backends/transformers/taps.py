@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from kimi_ref.backends.graphs.transformers_cache import as_taps, cache_names
 from kimi_ref.model import Kimi
-from kimi_ref.parity.taps import tap_table
+from kimi_ref.parity.taps.table import tap_table
 
 _RENAMES = {
     r"^model\.language_model": "language_model.model",

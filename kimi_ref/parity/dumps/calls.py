@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from kimi_ref.errors import InputError
+from kimi_ref.parity.dumps.inputs import INPUTS
 from kimi_ref.parity.dumps.values import split_output
-from kimi_ref.parity.inputs import INPUTS
 from kimi_ref.text.cache import Cache, KDACache, MLACache
 
 SYNONYMS = {"positions": "position_ids", "input_embeds": "inputs_embeds"}

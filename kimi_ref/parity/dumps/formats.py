@@ -21,7 +21,7 @@ from kimi_ref.limits import check_limit
 from kimi_ref.parity.dumps.entry import Entries, Entry
 from kimi_ref.parity.dumps.values import from_numpy, mapping_entries
 from kimi_ref.parity.dumps.writer import FORMAT_VERSION, VERSION_KEY
-from kimi_ref.weights.checkpoint import open_safetensors, read_headers
+from kimi_ref.weights.loading.checkpoint import open_safetensors, read_headers
 
 Opener = Callable[[], AbstractContextManager[IO[bytes]]]
 

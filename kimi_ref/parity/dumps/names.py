@@ -15,8 +15,8 @@ from kimi_ref.files import read_json
 from kimi_ref.parity.dumps.engines import ENGINES
 from kimi_ref.parity.dumps.entry import Entries, Entry, put, set_aside, summed
 from kimi_ref.parity.dumps.formats import check_version
+from kimi_ref.parity.dumps.inputs import ALIASES, INPUTS
 from kimi_ref.parity.dumps.writer import VERSION_KEY
-from kimi_ref.parity.inputs import ALIASES, INPUTS
 
 Names = str | os.PathLike[str] | Mapping[str, Any]
 FORMAT_VERSION = 1

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from kimi_ref.errors import InputError
 from kimi_ref.parity.dumps.entry import Entries, Entry, concatenated, summed
-from kimi_ref.parity.inputs import ALIASES, INPUTS
+from kimi_ref.parity.dumps.inputs import ALIASES, INPUTS
 
 Shards = Mapping[str, int | str]
 

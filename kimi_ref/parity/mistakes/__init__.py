@@ -2,7 +2,6 @@
 
 from kimi_ref.errors import InputError
 from kimi_ref.model import Kimi
-from kimi_ref.parity.copies import copy_of
 from kimi_ref.parity.mistakes import (  # noqa: F401  (importing them fills the catalogue)
     attention,
     gating,
@@ -17,6 +16,7 @@ from kimi_ref.parity.mistakes import (  # noqa: F401  (importing them fills the 
     tower,
 )
 from kimi_ref.parity.mistakes.catalogue import MISTAKES, Mistake
+from kimi_ref.parity.surgery.copies import copy_of
 
 __all__ = ["MISTAKES", "Mistake", "plant"]
 

@@ -10,15 +10,15 @@ from torch import Tensor
 
 from kimi_ref.common.attention import Visible, query_blocks
 from kimi_ref.common.precision import upcast
-from kimi_ref.parity.edits import (
+from kimi_ref.parity.mistakes.catalogue import Constant, Site, mistake
+from kimi_ref.parity.mistakes.steps import step_starts
+from kimi_ref.parity.surgery.edits import (
     change_arguments,
     change_use,
     replace_forward,
     watch_arguments,
     wrap,
 )
-from kimi_ref.parity.mistakes.catalogue import Constant, Site, mistake
-from kimi_ref.parity.mistakes.steps import step_starts
 from kimi_ref.text.layout import Layout
 from kimi_ref.text.mla import MLA
 

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from kimi_ref.common.op import Op
 from kimi_ref.common.precision import upcast
-from kimi_ref.parity.edits import replace_forward, wrap
 from kimi_ref.parity.mistakes.catalogue import Constant, Site, mistake
+from kimi_ref.parity.surgery.edits import replace_forward, wrap
 from kimi_ref.text.mlp import situ, swiglu
 
 GATING = r"layers\..*(mlp|experts)\.activation$"

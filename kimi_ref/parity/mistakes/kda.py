@@ -9,8 +9,8 @@ from torch import Tensor
 
 from kimi_ref.common.norm import rms_norm
 from kimi_ref.common.precision import upcast
-from kimi_ref.parity.edits import change_arguments, change_output, replace_forward, wrap
 from kimi_ref.parity.mistakes.catalogue import Constant, Site, mistake
+from kimi_ref.parity.surgery.edits import change_arguments, change_output, replace_forward, wrap
 from kimi_ref.text.kda import KDA, GatedRMSNorm, ShortConv, kda_log_decay
 from kimi_ref.text.layout import each_sequence
 

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kimi_ref.parity.edits import change_arguments, wrap
 from kimi_ref.parity.mistakes.catalogue import Constant, Site, mistake
 from kimi_ref.parity.mistakes.steps import steps_within
+from kimi_ref.parity.surgery.edits import change_arguments, wrap
 from kimi_ref.text.kda import KDA, ShortConv
 from kimi_ref.text.layout import Layout, each_sequence, sequence_slices
 

@@ -8,7 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from kimi_ref.common.precision import upcast
-from kimi_ref.parity.edits import (
+from kimi_ref.parity.mistakes.catalogue import Constant, Site, mistake
+from kimi_ref.parity.surgery.edits import (
     change_arguments,
     change_output,
     replace_forward,
@@ -16,7 +17,6 @@ from kimi_ref.parity.edits import (
     watch_output,
     wrap,
 )
-from kimi_ref.parity.mistakes.catalogue import Constant, Site, mistake
 from kimi_ref.text.indexer import selection_mask
 from kimi_ref.text.moe import Experts, MoE, Router
 

@@ -5,8 +5,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from kimi_ref.common.norm import RMSNorm, rms_norm
-from kimi_ref.parity.edits import change_output, replace_forward
 from kimi_ref.parity.mistakes.catalogue import Constant, Site, mistake
+from kimi_ref.parity.surgery.edits import change_output, replace_forward
 from kimi_ref.text.kda import GatedRMSNorm
 from kimi_ref.vision.patch_embed import PatchProjection
 

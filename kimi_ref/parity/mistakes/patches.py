@@ -9,13 +9,13 @@ from torch import Tensor, nn
 
 from kimi_ref.common.op import Op
 from kimi_ref.common.precision import upcast
-from kimi_ref.parity.edits import (
+from kimi_ref.parity.mistakes.catalogue import Site, mistake
+from kimi_ref.parity.surgery.edits import (
     change_arguments,
     change_output,
     replace_forward,
     watch_arguments,
 )
-from kimi_ref.parity.mistakes.catalogue import Site, mistake
 from kimi_ref.vision.geometry import resampling_taps
 from kimi_ref.vision.patch_embed import PatchProjection, PositionEmbedding
 

@@ -9,7 +9,8 @@ from torch import Tensor, nn
 from kimi_ref.common.norm import rms_norm
 from kimi_ref.common.op import Op
 from kimi_ref.common.precision import upcast
-from kimi_ref.parity.edits import (
+from kimi_ref.parity.mistakes.catalogue import Constant, Site, mistake
+from kimi_ref.parity.surgery.edits import (
     change_arguments,
     change_output,
     replace_forward,
@@ -17,7 +18,6 @@ from kimi_ref.parity.edits import (
     watch_output,
     wrap,
 )
-from kimi_ref.parity.mistakes.catalogue import Constant, Site, mistake
 from kimi_ref.text.decoder import Layer
 from kimi_ref.weights.part import layer_of
 

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from kimi_ref.common.rotation import rotate_pairs
 from kimi_ref.config import RopeConfig
-from kimi_ref.parity.edits import change_arguments, replace_forward, watch_arguments, wrap
 from kimi_ref.parity.mistakes.catalogue import Constant, Site, mistake
 from kimi_ref.parity.mistakes.steps import step_starts
+from kimi_ref.parity.surgery.edits import change_arguments, replace_forward, watch_arguments, wrap
 from kimi_ref.text.mla import MLA
 from kimi_ref.text.rope import rope_table, yarn_magnitude
 

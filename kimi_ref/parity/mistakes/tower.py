@@ -8,16 +8,16 @@ from torch import Tensor
 
 from kimi_ref.common.attention import blocked_attention
 from kimi_ref.common.precision import wide
-from kimi_ref.parity.edits import (
+from kimi_ref.parity.mistakes.catalogue import Constant, Site, mistake
+from kimi_ref.parity.mistakes.patches import has_clips
+from kimi_ref.parity.mistakes.rope import THETAS, rotate_halves
+from kimi_ref.parity.surgery.edits import (
     change_arguments,
     change_use,
     replace_forward,
     watch_arguments,
     wrap,
 )
-from kimi_ref.parity.mistakes.catalogue import Constant, Site, mistake
-from kimi_ref.parity.mistakes.patches import has_clips
-from kimi_ref.parity.mistakes.rope import THETAS, rotate_halves
 from kimi_ref.vision.encoder import Block, leaky_attention
 from kimi_ref.vision.geometry import Geometry
 from kimi_ref.vision.rope2d import rope2d_angles

@@ -1,0 +1,153 @@
+"""`check`: run a backend on many shapes, judge each run, and shrink what fails."""
+
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from kimi_ref.backends.base import Backend, Options
+from kimi_ref.backends.checking.drawing import drawn_shapes, standard_shapes
+from kimi_ref.backends.checking.reproduction import replay_command, runnable_inputs, save_failure
+from kimi_ref.backends.checking.results import CheckResult, Run
+from kimi_ref.backends.checking.shapes import Shape
+from kimi_ref.backends.checking.trials import Trials
+from kimi_ref.backends.registry import installed_version, open_backend, resolve
+from kimi_ref.errors import InputError
+from kimi_ref.files import read_json
+from kimi_ref.model import Kimi
+from kimi_ref.parity.dtypes import dtype_name, parse_dtype
+from kimi_ref.parity.judge.honest import checked_declarations
+from kimi_ref.parity.report.terminal import grouped
+from kimi_ref.progress import progress
+from kimi_ref.weights.loading.loader import require_golden
+
+EXAMPLES = 8
+MAX_EXAMPLES = 10_000
+UNRELATED = 0.9  # two unrelated rows of one size are about 1.4 apart
+
+
+def _notes(runs: list[Run]) -> Iterator[str]:
+    reports = [run.report for run in runs if run.report]
+    firsts = [report.taps[0] for report in reports]
+    if firsts and all(tap.status == "fail" and UNRELATED < tap.error < 10 for tap in firsts):
+        yield (
+            "its outputs are unrelated to this model's from the first tap on. "
+            "Was it made from other weights? Check the source and its seed"
+        )
+    if unread := {name: None for report in reports for name in report.unrecognised}:
+        yield f"not taps, so not judged: {', '.join(grouped(unread))}"
+
+
+def _part(model: Kimi, runs: list[Run]) -> str | None:
+    """A report counts only what its inputs reach, and a backend without a tower gets no media."""
+    reports = [run.report for run in runs if run.report]
+    with_tower = [report for report in reports if "vision" in report.precision]
+    parts = [report.part for report in with_tower or reports]
+    if all(parts):
+        return max(filter(None, parts), key=len, default=None)
+    return "the text model" if model.config.vision and not with_tower else None
+
+
+def _name_map(names: Any) -> dict[str, str]:
+    table = read_json(Path(names)) if isinstance(names, str | os.PathLike) else names or {}
+    if not isinstance(table, Mapping) or not all(isinstance(n, str) for n in table.values()):
+        raise InputError("names: expected a mapping of the graph's names to ours")
+    return dict(table)
+
+
+def _shapes(backend: Backend, cases: Iterable[Shape] | None, count: int, seed: int) -> list[Shape]:
+    config, able = backend.model.config, backend.capabilities
+    if cases is None:
+        shapes = standard_shapes(config, able, seed)
+    else:
+        for shape in (shapes := list(cases)):
+            runnable_inputs(backend, shape.inputs(config))
+    if not (shapes := shapes + drawn_shapes(config, able, count, seed)):
+        raise InputError("cases: is empty, so nothing would be judged")
+    return list(dict.fromkeys(shapes))
+
+
+def check(
+    model: Kimi,
+    target: str | os.PathLike[str] | Backend,
+    *,
+    backend: str | None = None,
+    precision: str | None = None,
+    declare: str | Iterable[str] = (),
+    correct: str | Iterable[str] = (),
+    names: Mapping[str, str] | str | os.PathLike[str] | None = None,
+    examples: int | None = None,
+    seed: int = 0,
+    cases: Iterable[Shape] | None = None,
+    inputs: Any = None,
+    shrink: bool = True,
+    out: str | os.PathLike[str] | None = None,
+) -> CheckResult:
+    """Run a backend or an artifact on many shapes, and judge each run against the golden model.
+
+    Args:
+        target: a file, a folder of graphs, a backend's name, or a backend that is open.
+        backend: what runs the artifact, where its suffix does not say.
+        precision: what a named backend should run in, or what an artifact computes in.
+        declare: what the backend does on purpose, as for `diff`.
+        correct: the backend's known deviations to repair or declare, by name, or "all".
+        names: a foreign graph's input and output names -> ours, as a mapping or a JSON file.
+        examples: how many shapes to draw, after the standard ones: 8, or 0 with `cases`.
+        seed: of the draws.
+        cases: shapes to run in place of the standard ones.
+        inputs: a dump, or a mapping, whose inputs alone are run.
+        shrink: look for the smallest shape that shows each failure.
+        out: a folder in which to save each failure as a dump.
+    """
+    require_golden(model)
+    if inputs is not None and (cases is not None or examples):
+        raise InputError("inputs: are run alone, without cases or examples")
+    if examples is None:
+        examples = EXAMPLES if cases is None else 0
+    if not 0 <= examples <= MAX_EXAMPLES:
+        raise InputError(f"examples: expected 0 to {MAX_EXAMPLES:,}, got {examples}")
+    if not 0 <= seed < 2**63:
+        raise InputError(f"seed: expected a number that is not negative, got {seed}")
+    if out is not None and Path(out).is_file():
+        raise InputError(f"{out}: a file is in the way of the folder for failures")
+    declared = checked_declarations(declare)
+    options = Options(
+        precision=None if precision is None else dtype_name(parse_dtype(precision)),
+        names=_name_map(names),
+        corrections=(correct,) if isinstance(correct, str) else tuple(correct),
+    )
+    if not isinstance(target, Backend):
+        name, artifact = resolve(target, backend)
+        runner = open_backend(name, model, artifact, options)
+    elif backend or options.corrections or options.names:
+        raise InputError("backend, correct and names: cannot apply to a backend that is open")
+    elif (runner := target).model is not model:
+        raise InputError(f"model: is not the one that {target.name} was opened with")
+
+    trials = Trials(runner, options.precision, declared)
+    if inputs is None:
+        shapes = _shapes(runner, cases, examples, seed)
+        runs = [trials.run(shape) for shape in progress(shapes, "checking")]
+    else:
+        runs = [trials.run_inputs(runnable_inputs(runner, inputs))]
+    failures = trials.failures(runs, shrink)
+
+    notes = [*_notes(runs), *(f"corrected or declared: {name}" for name in options.corrections)]
+    if out is not None:
+        try:
+            for n, run in enumerate(failures):
+                dump = save_failure(runner, trials.failing[run.shape], Path(out))
+                replay = None if runner is target else replay_command(runner, declared, dump)
+                failures[n] = replace(run, dump=dump, replay=replay)
+        except InputError as error:  # the verdict is worth having all the same
+            notes.append(f"a failure was not saved: {error}")
+    return CheckResult(
+        backend=runner.name,
+        version=installed_version(runner.packages[0]) if runner.packages else None,
+        artifact=runner.artifact,
+        runs=tuple(runs),
+        failures=tuple(failures),
+        part=_part(model, runs),
+        notes=tuple(notes),
+    )

@@ -1,0 +1,123 @@
+"""Saving a failure as a dump with the command that replays it, and reading one back."""
+
+import hashlib
+import json
+import shlex
+from collections.abc import Iterator, Mapping, Sequence
+from functools import reduce
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kimi_ref.backends.base import Backend, Capabilities
+from kimi_ref.errors import InputError
+from kimi_ref.files import staged
+from kimi_ref.model import Kimi
+from kimi_ref.parity.dumps import open_dump
+from kimi_ref.parity.dumps.inputs import ALIASES, INPUTS
+from kimi_ref.parity.taps.inputs import Case, plan_case, refuse_non_finite
+from kimi_ref.parity.taps.tracing import save_trace
+from kimi_ref.presets import find_preset
+from kimi_ref.settings import SETTINGS
+from kimi_ref.weights.loading.loader import origin_of
+from kimi_ref.weights.loading.seeded import Seeded
+
+FAILURES = "kimi-ref-failures"  # the folder, unless the user names one
+
+
+def _field(owner: Any, path: str) -> Any:
+    return reduce(lambda value, name: getattr(value, name, None), path.split("."), owner)
+
+
+def _source(model: Kimi) -> list[str] | None:
+    """The arguments that load this model again, unless it has no name."""
+    if (origin := origin_of(model)) is None:
+        return None
+    weights, preset = origin.weights, find_preset(origin.weights.where)
+    if origin.folder:
+        words = [str(origin.folder.absolute())]
+    elif preset and preset.config == weights.config and isinstance(weights.source, Seeded):
+        words = [weights.where, *([f"--seed={weights.source.seed}"] if weights.source.seed else [])]
+    else:
+        return None
+    for name, setting in SETTINGS.items():
+        if (value := _field(model.config, setting.field)) != _field(weights.config, setting.field):
+            words.append(f"--set={name}={str(value).lower()}")
+    return words
+
+
+def save_failure(backend: Backend, taps: Mapping[str, Tensor], out: Path) -> Path:
+    """The file is named after its contents, so that it replaces no other failure."""
+    digest = hashlib.sha256()
+    for name, value in taps.items():
+        digest.update(name.encode())
+        digest.update(value.detach().cpu().double().contiguous().numpy().tobytes())
+    path = out.absolute() / f"{backend.name}-{digest.hexdigest()[:8]}.safetensors"
+    save_trace(taps, path)
+    return path
+
+
+def replay_command(backend: Backend, declare: Sequence[str], dump: Path) -> str | None:
+    if (source := _source(backend.model)) is None:
+        return None
+    artifact, options = backend.artifact, backend.options
+    words = ["kimi-ref", "check", source[0], str(artifact.absolute() if artifact else backend.name)]
+    words += [*source[1:], *([f"--backend={backend.name}"] if artifact else [])]
+    words += [f"--precision={options.precision}"] if options.precision else []
+    words += [f"--declare={name}" for name in declare]
+    words += [f"--correct={name}" for name in options.corrections]
+    if options.names:
+        with staged(names := dump.with_suffix(".names.json")) as scratch:
+            scratch.write_text(json.dumps(dict(options.names), indent=2) + "\n")
+        words += ["--names", str(names)]
+    return shlex.join([*words, "--inputs", str(dump)])
+
+
+def _beyond(case: Case, able: Capabilities) -> Iterator[str]:
+    if case.grids and not able.images:
+        yield "images"
+    if any(t > 1 for t, _, _ in case.grids) and not able.clips:
+        yield "clips"
+    if case.patches > (able.max_patches or case.patches):
+        yield f"more than {able.max_patches} patches"
+    if case.layout is None or not able.text:
+        return
+    batch, tokens = case.layout.real.shape
+    if batch > 1 and not able.batches:
+        yield "batches"
+    if not (case.layout.real.all() or able.padding):
+        yield "padding"
+    if case.steps[1:] and not able.steps:
+        yield "decode steps"
+    if any(step.stop - step.start > 1 for step in case.steps[1:]) and not able.chunks:
+        yield "several tokens in a later step"
+    if tokens > (able.max_tokens or tokens):
+        yield f"more than {able.max_tokens} tokens"
+
+
+def runnable_inputs(backend: Backend, given: Any) -> dict[str, Tensor]:
+    """A dump's inputs as backends take them. What one never claimed to take is not its failure."""
+    model, dump = backend.model, open_dump(given)
+    found = {ALIASES.get(name, name): dump[name] for name in dump if name in ALIASES | INPUTS}
+    found.pop("logit_positions", None)  # the backend's own choice
+    if "input_ids" in found:
+        found.pop("inputs_embeds", None)  # a tap, then
+    case = plan_case(model, found)
+    refuse_non_finite(found, case)
+    if bool(case.grids) != ("pixel_values" in found):
+        raise InputError(f"{dump.where}: has grid_thws, but no pixel_values")
+    if not (case.grids or (case.layout and backend.capabilities.text)):
+        raise InputError(f"{dump.where}: holds no input that {backend.name} takes")
+    if excess := next(_beyond(case, backend.capabilities), None):
+        raise InputError(f"{dump.where}: {backend.name} does not take {excess}")
+    inputs = {name: value.cpu() for name, value in case.inputs.items()}
+    if case.prompt and case.prompt.source.shape != (ids := inputs["input_ids"]).shape:
+        media = torch.full([sum(case.counts)], model.config.media_token_id or 0)
+        pad = torch.tensor([model.config.pad_token_id or 0])
+        inputs["input_ids"] = torch.cat([ids.flatten(), media, pad])[case.prompt.source.cpu()]
+        inputs["attention_mask"] = case.prompt.real.long().cpu()
+        if "step_lengths" in inputs:
+            inputs["step_lengths"] = torch.tensor([step.stop - step.start for step in case.steps])
+    return inputs

@@ -1,0 +1,112 @@
+"""One backend's runs: each judged, and those that fail made small and diagnosed."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from kimi_ref.backends.base import Backend
+from kimi_ref.backends.checking.drawing import smallest
+from kimi_ref.backends.checking.results import Run
+from kimi_ref.backends.checking.shapes import Shape
+from kimi_ref.errors import InputError
+from kimi_ref.parity.diff import diff
+from kimi_ref.parity.dumps.inputs import INPUTS
+from kimi_ref.parity.port_weights.compare import compare_weights
+from kimi_ref.parity.report import Report
+from kimi_ref.progress import progress
+
+MAX_FAILURES = 4
+
+Dumped = dict[str, Tensor]
+
+
+def _symptoms(run: Run) -> list[str]:
+    """The ways in which a run fails, alike from layer to layer and from shape to shape."""
+    wrong = run.report.first_failure if run.report else None
+    found = {re.sub(r"\.\d+", "", wrong or ""): wrong, "shape": run.malformed, "error": run.error}
+    return [symptom for symptom, present in found.items() if present]
+
+
+class Trials:
+    """Each shape runs once, so that a backend that fails only now and then still shrinks."""
+
+    def __init__(self, backend: Backend, precision: str | None, declare: Iterable[str]) -> None:
+        self.backend, self.config, self.model = backend, backend.model.config, backend.model
+        # Of an artifact, a precision is the user's statement; otherwise it was only a request.
+        self.precision = (precision if backend.artifact else None) or backend.precision or precision
+        self.declare = (*backend.declare, *declare)
+        self.weights: tuple[dict[str, object], ...] = ()
+        if (weights := backend.weights()) is not None:  # once, where `diff` would at every run
+            self.model, compared = compare_weights(self.model, weights)
+            self.weights = tuple(result._asdict() for result in compared)
+        self.runs: dict[Shape | None, Run] = {}
+        self.failing: dict[Shape | None, Dumped] = {}
+
+    def run(self, shape: Shape) -> Run:
+        return self.runs.get(shape) or self.run_inputs(shape.inputs(self.config), shape)
+
+    def run_inputs(self, inputs: Dumped, shape: Shape | None = None) -> Run:
+        try:
+            with torch.no_grad():
+                taps = self.backend.run({name: x.clone() for name, x in inputs.items()})
+            dumped = inputs | {name: torch.as_tensor(x).clone() for name, x in taps.items()}
+        except InputError:
+            raise
+        except Exception as error:  # each runtime has its own kinds
+            cause = " ".join(f"{type(error).__name__}: {error}".split())[:500]
+            run, dumped = Run(shape=shape, error=cause), inputs
+        else:
+            run = self._judge(shape, dumped, diagnose=False)
+        self.runs[shape] = run
+        if run.verdict == "fail":
+            self.failing[shape] = dumped
+        return run
+
+    def _diff(self, dumped: Dumped, diagnose: bool) -> Report:
+        report = diff(
+            self.model, dumped, precision=self.precision, declare=self.declare, diagnose=diagnose
+        )
+        return replace(report, weights=self.weights)
+
+    def _judge(self, shape: Shape | None, dumped: Dumped, diagnose: bool) -> Run:
+        """An output that `diff` refuses is a failure, and must not hide what the others show."""
+        left, malformed = dict(dumped), dict[str, str]()
+        while outputs := left.keys() - INPUTS.keys():
+            try:
+                return Run(shape=shape, report=self._diff(left, diagnose), malformed=malformed)
+            except InputError as error:
+                # A refusal reads "where: tap: cause; advice on dumps".
+                if name := next((n for n in str(error).split(": ") if n in outputs), None):
+                    malformed[name] = str(error).partition(f"{name}: ")[2].partition("; ")[0]
+                    del left[name]
+                elif malformed:
+                    break
+                else:
+                    raise InputError(f"{self.backend.name}: {error}") from error
+        return Run(shape=shape, malformed=malformed, error=None if malformed else "no output")
+
+    def _size(self, run: Run) -> int:
+        return run.shape.batch * run.shape.length(self.config) if run.shape else 0
+
+    def _shrunk(self, symptom: str, run: Run) -> Run:
+        if run.shape is None:
+            return run
+        return self.run(
+            smallest(run.shape, lambda shape: symptom in _symptoms(self.run(shape)), self.config)
+        )
+
+    def failures(self, runs: list[Run], shrink: bool) -> list[Run]:
+        """One diagnosed run for each symptom among `runs`."""
+        first: dict[str, Run] = {}
+        for run in sorted(runs, key=self._size):
+            for symptom in _symptoms(run):
+                first.setdefault(symptom, run)
+        chosen = progress(list(first.items())[:MAX_FAILURES], "shrinking")
+        found = (self._shrunk(symptom, run) if shrink else run for symptom, run in chosen)
+        return [
+            self._judge(shape, self.failing[shape], diagnose=True) if run.report else run
+            for shape, run in {run.shape: run for run in found}.items()
+        ]

@@ -1,0 +1,25 @@
+"""The names under which a dump holds the inputs of its run."""
+
+from collections.abc import Mapping
+
+from torch import Tensor
+
+# Each input with its number of axes. A missing leading axis is a batch of one.
+INPUTS = {
+    "input_ids": 2,
+    "inputs_embeds": 3,
+    "pixel_values": 4,
+    "grid_thws": 2,
+    "attention_mask": 2,
+    "position_ids": 2,
+    "cu_seqlens": 1,
+    "step_lengths": 1,
+    "logit_positions": 2,
+}
+ALIASES = dict.fromkeys(["grid_thw", "image_grid_thw", "image_grid_hws", "grid_hws"], "grid_thws")
+
+
+def input_names(dump: Mapping[str, Tensor]) -> dict[str, str]:
+    """Each input that a dump holds -> its name there."""
+    aliased = {ALIASES[name]: name for name in dump if name in ALIASES}
+    return aliased | {name: name for name in INPUTS if name in dump}

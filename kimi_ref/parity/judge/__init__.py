@@ -1,0 +1,1 @@
+"""The judge: is each tap of a dump within what round-off can do?"""

@@ -1,0 +1,1 @@
+"""Judges a backend's preprocessing against the original pictures."""

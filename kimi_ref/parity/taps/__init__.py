@@ -1,0 +1,1 @@
+"""The table of taps, a run's inputs, and tracing the golden model one unit at a time."""

@@ -1,0 +1,162 @@
+"""A trace's inputs: read as engines save them, checked, and laid out."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
+
+import torch
+from torch import Tensor
+
+from kimi_ref.errors import InputError
+from kimi_ref.limits import check_limit
+from kimi_ref.model import Kimi
+from kimi_ref.parity.dumps import Dump
+from kimi_ref.parity.dumps.inputs import INPUTS
+from kimi_ref.text.layout import Layout
+from kimi_ref.text.prompt import Prompt
+from kimi_ref.vision.geometry import checked_grids, token_counts
+
+
+@dataclass(frozen=True)
+class Case:
+    """One run's inputs, and what follows from them. Either half of the model may have none."""
+
+    inputs: dict[str, Tensor]
+    grids: list[list[int]]
+    counts: list[int]  # of each item's tokens
+    layout: Layout | None
+    prompt: Prompt | None
+    steps: list[slice]
+    logit_positions: Tensor | None  # [B, P]
+
+    @property
+    def patches(self) -> int:
+        return sum(t * h * w for t, h, w in self.grids)
+
+    def has(self, what: str) -> bool:
+        """Whether the text comes with "steps", "padding" or "packing"."""
+        if self.layout is None:
+            return False
+        padding, packing = not self.layout.real.all(), self.layout.cu_seqlens is not None
+        return {"steps": len(self.steps) > 1, "padding": padding, "packing": packing}[what]
+
+
+def read_inputs(model: Kimi, dump: Dump, names: Mapping[str, str]) -> dict[str, Tensor]:
+    """Sizes are checked first, since a small compressed file may unpack to any size."""
+    side = model.config.vision.patch_size if model.config.vision else 1
+    rows = {"pixel_values": 3 * side * side, "inputs_embeds": model.config.text.width}
+    for name, spelled in names.items():
+        count = math.prod(dump.shape(spelled)) // rows.get(name, 1)
+        check_limit(name, count, "patches" if name == "pixel_values" else "tokens")
+    return {name: dump[spelled] for name, spelled in names.items()}
+
+
+def _tidy(name: str, value: Tensor) -> Tensor:
+    if name in ("pixel_values", "inputs_embeds"):
+        if not value.is_floating_point():
+            raise InputError(f"{name}: expected floats, got {value.dtype}")
+    elif value.is_complex() or not (value.long() == value).all():
+        raise InputError(f"{name}: expected whole numbers")
+    else:
+        value = value.long()
+    if not value.numel():
+        raise InputError(f"{name}: is empty")
+    if INPUTS[name] == 1:
+        return value.flatten()
+    if name != "pixel_values":
+        value = value[(None,) * max(0, INPUTS[name] - value.ndim)]
+        if value.ndim != INPUTS[name]:
+            raise InputError(f"{name}: expected {INPUTS[name]} axes, got {list(value.shape)}")
+    if name == "attention_mask" and not ((value == 0) | (value == 1)).all():
+        raise InputError("attention_mask: expected 1 on tokens and 0 on padding")
+    return value
+
+
+def _pixels(model: Kimi, pixels: Tensor, patches: int, padded: bool) -> Tensor:
+    assert model.config.vision
+    side = model.config.vision.patch_size
+    if pixels.ndim == 2 and pixels.shape[1] == 3 * side * side:
+        pixels = pixels.unflatten(1, (3, side, side))
+    pixels = pixels[:patches] if padded and pixels.ndim else pixels
+    if pixels.shape != (patches, 3, side, side):
+        raise InputError(
+            f"pixel_values: grid_thws calls for shape {[patches, 3, side, side]}, "
+            f"but it is {list(pixels.shape)}"
+        )
+    return pixels
+
+
+def _steps(lengths: Tensor | None, ids: int, tokens: int) -> list[slice]:
+    sizes = [tokens] if lengths is None else lengths.tolist()
+    if sum(sizes) == ids:  # counted before the prefill's media was inserted
+        sizes[0] += tokens - ids
+    if sum(sizes) != tokens or min(sizes) < 1:
+        raise InputError(f"step_lengths: must be positive and add up to the {tokens} tokens")
+    return [slice(a, b) for a, b in pairwise([0, *accumulate(sizes)])]
+
+
+def _logit_positions(positions: Tensor | None, real: Tensor) -> Tensor | None:
+    if positions is None:
+        return None
+    batch, tokens = real.shape
+    if (
+        len(positions) not in (1, batch)
+        or not -tokens <= positions.min() <= positions.max() < tokens
+    ):
+        raise InputError(
+            f"logit_positions: expected [P] or [{batch}, P] positions among {tokens} tokens"
+        )
+    return (positions % tokens).expand(batch, -1).to(real.device)
+
+
+def plan_case(model: Kimi, given: Mapping[str, Tensor], padded: bool = False) -> Case:
+    """With `padded`, rows past those that the grids or `cu_seqlens` call for are dropped."""
+    inputs = {name: _tidy(name, value) for name, value in given.items()}
+    vision, grids, counts = model.config.vision, [], []
+    if inputs.keys() & {"pixel_values", "grid_thws"}:
+        if vision is None:
+            raise InputError("pixel_values: this model has no vision tower")
+        if "grid_thws" not in inputs:
+            raise InputError("grid_thws: missing, and pixel_values means nothing without it")
+        grids = checked_grids(inputs["grid_thws"], vision)
+        counts = token_counts(inputs["grid_thws"], vision)
+        check_limit("grid_thws", patches := sum(t * h * w for t, h, w in grids), "patches")
+        if "pixel_values" in inputs:
+            inputs["pixel_values"] = _pixels(model, inputs["pixel_values"], patches, padded)
+    if padded and "cu_seqlens" in inputs:
+        for name in inputs.keys() & {
+            "input_ids",
+            "inputs_embeds",
+            "attention_mask",
+            "position_ids",
+        }:
+            inputs[name] = inputs[name][:, : int(inputs["cu_seqlens"][-1])]
+
+    source = "inputs_embeds" if "inputs_embeds" in inputs else "input_ids"
+    if source not in inputs:
+        return Case(inputs, grids, counts, None, None, [], None)
+    batch, ids = inputs[source].shape[:2]
+    # Media may widen one row, and the others are then padded to match it.
+    check_limit(source, batch * (ids + (sum(counts) if batch > 1 else 0)), "tokens")
+    if source == "inputs_embeds" and inputs[source].shape[2] != model.config.text.width:
+        raise InputError(
+            f"inputs_embeds: expected width {model.config.text.width}, "
+            f"got shape {list(inputs[source].shape)}"
+        )
+    planned = (source, "grid_thws", "attention_mask", "position_ids", "cu_seqlens")
+    layout, prompt = model.plan(**{name: inputs[name] for name in planned if name in inputs})  # type: ignore[arg-type]
+    if not layout.real.any():
+        raise InputError("attention_mask: every token is padding")
+    steps = _steps(inputs.get("step_lengths"), ids, layout.real.shape[1])
+    kept = _logit_positions(inputs.get("logit_positions"), layout.real)
+    return Case(inputs, grids, counts, layout, prompt, steps, kept)
+
+
+def refuse_non_finite(inputs: Mapping[str, Tensor], case: Case) -> None:
+    for name in sorted(inputs.keys() & {"pixel_values", "inputs_embeds"}):
+        value = case.inputs[name]
+        if name == "inputs_embeds" and case.layout:
+            value = value[case.layout.real.to(value.device)]
+        if not torch.isfinite(value).all():
+            raise InputError(f"{name}: holds NaN or infinity")

@@ -1,0 +1,1 @@
+"""`config.json` in each of its dialects, read and written."""

@@ -1,0 +1,1 @@
+"""From a checkpoint or a seed to a model."""

@@ -1,0 +1,105 @@
+"""A checkpoint folder, here or on the hub: its config, and the weights of a part of it."""
+
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from kimi_ref.errors import InputError
+from kimi_ref.files import read_json
+from kimi_ref.presets import PRESETS
+from kimi_ref.weights.config.quantisation import parse_blocking
+from kimi_ref.weights.config.read import is_tied, parse_config, release_of
+from kimi_ref.weights.formats.decoders import Header
+from kimi_ref.weights.loading.accounting import refuse_problems
+from kimi_ref.weights.loading.checkpoint import Checkpoint, list_shards, many_names
+from kimi_ref.weights.loading.dialects import Released, respeller
+from kimi_ref.weights.loading.hub import Repo, is_repo_id, snapshot_of
+from kimi_ref.weights.loading.store import Source, Weights
+from kimi_ref.weights.part import Part, is_vision, layer_of
+
+
+class Folder:
+    def __init__(self, path: Path, repo: Repo | None = None) -> None:
+        self.path, self.repo = path, repo
+        where, document = str(path / "config.json"), read_json(path / "config.json")
+        self.release = release_of(document, where).release
+        self.config, self.blocking = parse_config(document, where), parse_blocking(document, where)
+        self.tied = is_tied(document)
+
+    @classmethod
+    def find(cls, source: Any) -> "Folder":
+        try:
+            path = Path(source).expanduser()
+            if path.is_dir():
+                return cls(snapshot_of(path).absolute())
+            if path.is_file():
+                raise InputError(f"{path}: a file; name the folder that holds config.json")
+            repo = Repo.open(source) if isinstance(source, str) and is_repo_id(source) else None
+        except (OSError, TypeError, RuntimeError) as error:
+            raise InputError(f"{source}: {error}") from error
+        if repo is None:
+            raise InputError(
+                f"{source}: neither a checkpoint folder nor one of {', '.join(PRESETS)}"
+            )
+        return cls(repo.snapshot, repo)
+
+    def shards(self, needed: Callable[[str], bool]) -> dict[str, bool]:
+        """Every shard, and whether it holds a tensor whose released name is `needed`."""
+        respell = respeller(self.config)
+        return list_shards(self.path, lambda name: needed(respell(name)))
+
+    def weights(self, shards: Mapping[str, bool]) -> Weights:
+        """Unchecked. `shards` says which files must be there, and those are fetched."""
+        if self.repo:
+            self.repo.fetch(shard for shard in shards if shards[shard])
+        source = Released(Checkpoint(self.path, shards), self.config, self.tied)
+        return Weights(str(self.path), self.config, source, self.blocking)
+
+    @many_names()
+    def checked_weights(self, part: Part) -> Weights:
+        weights = self.weights(self.shards(part.holds))
+        refuse_problems(weights, part)
+        if self.repo and not part.whole:
+            return Weights(
+                weights.where, self.config, _Widening(self, weights.source), self.blocking
+            )
+        return weights
+
+
+def _region(name: str) -> str | None:
+    """The tower or the embedding, which may be needed to make a part's first input."""
+    if layer_of(name) is not None:
+        return None
+    return "vision" if is_vision(name) else "embedding" if ".embed_tokens." in name else None
+
+
+class _Widening(Mapping[str, Header]):
+    """A part of a repo. It fetches the tower or the embedding if they turn out to be used."""
+
+    def __init__(self, folder: Folder, source: Source) -> None:
+        self.folder, self.source, self.fetched = folder, source, set[str]()
+
+    @property
+    def headers(self) -> Mapping[str, Header]:
+        return self
+
+    def read(self, name: str, rows: slice = slice(None)) -> Tensor:
+        return self.source.read(name, rows)
+
+    def __getitem__(self, name: str) -> Header:
+        if (region := _region(name)) and region not in self.fetched:
+            weights = self.folder.weights(self.folder.shards(lambda n: _region(n) == region))
+            refuse_problems(
+                weights, Part(only="vision") if region == "vision" else Part(frozenset())
+            )
+            self.source = weights.source
+            self.fetched.add(region)
+        return self.source.headers[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.source.headers)
+
+    def __len__(self) -> int:
+        return len(self.source.headers)

@@ -1,0 +1,75 @@
+"""Someone else's copy of a model's weights: a folder, a safetensors file, a mapping or a module."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from kimi_ref.config import Config
+from kimi_ref.errors import InputError
+from kimi_ref.files import read_json
+from kimi_ref.weights.config.quantisation import parse_blocking
+from kimi_ref.weights.config.read import is_tied
+from kimi_ref.weights.formats.decoders import Header
+from kimi_ref.weights.loading.checkpoint import STORED_DTYPES, Checkpoint, list_shards
+from kimi_ref.weights.loading.dialects import Released, respeller
+from kimi_ref.weights.loading.hub import snapshot_of
+from kimi_ref.weights.loading.store import Weights
+from kimi_ref.weights.part import Part
+
+
+class InMemory:
+    """A mapping of tensors or arrays as a source. It is asked again for each use."""
+
+    def __init__(self, tensors: Mapping[str, Any]) -> None:
+        self.tensors, names = tensors, {dtype: name for name, dtype in STORED_DTYPES.items()}
+        self.headers: dict[str, Header] = {}
+        self._last: tuple[str, Tensor] | None = None  # a lazy mapping decodes on each look-up
+        for name in tensors:
+            tensor = self._tensor(name)
+            self.headers[name] = Header(
+                tuple(tensor.shape), names.get(tensor.dtype, str(tensor.dtype))
+            )
+
+    def _tensor(self, name: str) -> Tensor:
+        if not isinstance(name, str):
+            raise InputError(f"weights: expected names as keys, got {name!r}")
+        if self._last is None or self._last[0] != name:
+            value = self.tensors[name]
+            try:
+                self._last = name, torch.as_tensor(value).detach().cpu()
+            except (TypeError, ValueError, RuntimeError) as error:
+                raise InputError(f"weights: {name} is not a tensor with values: {error}") from error
+        return self._last[1]
+
+    def read(self, name: str, rows: slice = slice(None)) -> Tensor:
+        return self._tensor(name)[rows].clone(memory_format=torch.contiguous_format)
+
+
+def open_foreign(given: Any, config: Config, part: Part) -> tuple[Weights, bool]:
+    """The weights, unchecked, and whether they claim to be a whole checkpoint.
+
+    Of their own config, only how they are stored is read. The maths is `config`'s.
+    """
+    if isinstance(given, nn.Module):
+        given = given.state_dict()
+    if isinstance(given, Mapping):
+        return Weights("weights", config, Released(InMemory(given), config)), False
+    if not isinstance(given, str | os.PathLike):
+        raise InputError(f"weights: expected a path or a mapping, got {type(given).__name__}")
+    path, respell = Path(given).expanduser(), respeller(config)
+    if is_folder := os.path.isdir(path):  # noqa: PTH112
+        folder = snapshot_of(path).absolute()
+        shards = list_shards(folder, lambda name: part.holds(respell(name)))
+    else:
+        folder, shards = path.absolute().parent, {path.name: True}
+    checkpoint, stated = Checkpoint(folder, shards), folder / "config.json"
+    # A file of plain floats may lie beside any config.
+    described = is_folder or any(".weight_" in name for name in checkpoint.headers)
+    document = read_json(stated) if described and stated.exists() else {}
+    blocking = parse_blocking(document, str(stated))
+    source = Released(checkpoint, config, is_tied(document))
+    return Weights(str(path), config, source, blocking), is_folder and bool(document)

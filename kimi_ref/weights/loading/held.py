@@ -1,0 +1,62 @@
+"""A model's weights by their released names, wherever it keeps them."""
+
+import math
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from kimi_ref.errors import InputError
+from kimi_ref.model import Kimi
+from kimi_ref.weights.formats.decoders import Blocking, Shape
+from kimi_ref.weights.loading.loader import origin_of
+from kimi_ref.weights.names import parameter_of
+
+_BLOCK_WEIGHTS = 2**22
+
+
+def row_blocks(shape: Shape) -> Iterator[slice]:
+    """Runs of rows that are small enough to handle at once, and never split an FP8 block."""
+    side = Blocking.block[0]
+    step = side * math.ceil(_BLOCK_WEIGHTS / math.prod(shape[1:]) / side)
+    return (slice(row, min(row + step, shape[0])) for row in range(0, shape[0], step))
+
+
+class Held:
+    """A weight that is still its source's, though a cast may have rounded it, is read there."""
+
+    def __init__(self, model: Kimi) -> None:
+        self.model, origin = model, origin_of(model)
+        self.source = origin.weights if origin else None
+        self._own: dict[str, Tensor | None] = {}
+
+    def own(self, name: str) -> Tensor | None:
+        """The weight in memory, or None if it is only the source's."""
+        if name not in self._own:
+            parameter, expert = parameter_of(name)
+            path, _, leaf = parameter.rpartition(".")
+            module, value = self.model.get_submodule(path), None
+            found = module._parameters.get(leaf, vars(module).get(leaf))
+            if isinstance(found, Tensor) and not found.is_meta:
+                value = (found if expert is None else found[expert]).detach()
+                if self.source and value.cpu().equal(self.source.read(name, value.dtype)):
+                    value = None
+            self._own[name] = value
+        return self._own[name]
+
+    def read(
+        self, name: str, dtype: torch.dtype = torch.float64, rows: slice = slice(None)
+    ) -> Tensor:
+        if (own := self.own(name)) is not None:
+            return own[rows].to("cpu", dtype, copy=True)
+        if self.source is None:
+            raise InputError(f"model: holds no values for {name}")
+        return self.source.read(name, dtype, rows)
+
+
+def weight_blocks(
+    model: Kimi, name: str, shape: Shape, dtype: torch.dtype = torch.float64
+) -> Iterator[Tensor]:
+    """One weight, decoded, in `row_blocks`."""
+    held = Held(model)
+    return (held.read(name, dtype, rows) for rows in row_blocks(shape))

@@ -1,0 +1,142 @@
+"""`load`: a checkpoint folder, a repo id or a preset, as a model."""
+
+import math
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from kimi_ref.config import Config
+from kimi_ref.errors import InputError
+from kimi_ref.model import Kimi
+from kimi_ref.presets import Preset, find_preset
+from kimi_ref.progress import progress
+from kimi_ref.settings import apply_settings
+from kimi_ref.weights.loading.folder import Folder
+from kimi_ref.weights.loading.on_demand import attach_on_demand, parameter_dtype
+from kimi_ref.weights.loading.seeded import Seeded
+from kimi_ref.weights.loading.store import Weights
+from kimi_ref.weights.names import expert_name, is_expert_stack, parameter_shapes, skeleton
+from kimi_ref.weights.part import Part
+
+ModelSource = str | os.PathLike[str] | Preset
+DTYPES = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
+IN_MEMORY_WEIGHTS = 2**28  # 2 GiB in float64
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where a loaded model came from. `load` leaves it on the model."""
+
+    release: str
+    weights: Weights
+    part: Part
+    folder: Path | None = None  # None for seeded weights
+
+
+def origin_of(model: nn.Module) -> Origin | None:
+    return model.__dict__.get("origin")
+
+
+def require_golden(model: object) -> None:
+    if not isinstance(model, Kimi):
+        raise InputError(f"model: expected what kimi_ref.load returns, got {type(model).__name__}")
+
+
+def _preset(source: ModelSource) -> Preset | None:
+    """A preset's name wins over a folder's."""
+    preset = find_preset(source) if isinstance(source, str) else source
+    return preset if isinstance(preset, Preset) else None
+
+
+def read_config(source: ModelSource) -> Config:
+    """A source's config, without looking at its weights or fetching them."""
+    return (_preset(source) or Folder.find(source)).config
+
+
+def open_source(
+    source: ModelSource,
+    seed: int = 0,
+    layers: str | Iterable[int] | None = None,
+    only: str | None = None,
+) -> Origin:
+    """Find and check a source's weights without reading them."""
+    if preset := _preset(source):
+        where = source if isinstance(source, str) else preset.release
+        weights = Weights(where, preset.config, Seeded(preset.config, preset.storage, seed))
+        return Origin(preset.release, weights, Part.of(preset.config, layers, only))
+    folder = Folder.find(source)
+    part = Part.of(folder.config, layers, only)
+    return Origin(folder.release, folder.checked_weights(part), part, folder.path)
+
+
+def _read_all(model: Kimi, weights: Weights) -> None:
+    for name, empty in progress(list(model.named_parameters()), "loading"):
+        path, _, leaf = name.rpartition(".")
+        module = model.get_submodule(path)
+        dtype = parameter_dtype(module, leaf, model.dtype)
+        if is_expert_stack(name):
+            value = torch.stack(
+                [weights.read(expert_name(name, e), dtype) for e in range(len(empty))]
+            )
+        else:
+            value = weights.read(name, dtype)
+        setattr(module, leaf, nn.Parameter(value.to(model.device), requires_grad=False))
+
+
+def build(
+    origin: Origin,
+    config: Config,
+    dtype: torch.dtype = torch.float64,
+    device: str | torch.device = "cpu",
+    on_demand: bool | None = None,
+) -> Kimi:
+    """A model of `config`, which may differ from the source's in its settings."""
+    if dtype not in DTYPES:
+        raise InputError(f"dtype: expected one of {', '.join(map(str, DTYPES))}, got {dtype!r}")
+    try:
+        like = torch.zeros(0, dtype=dtype, device=device)
+    except (RuntimeError, AssertionError) as error:
+        raise InputError(f"device: {device!r} cannot be used: {error}") from error
+    model = skeleton(config).to(dtype).eval()
+    model.like = like
+    model.__dict__["origin"] = origin
+    if on_demand is None:
+        size = sum(map(math.prod, parameter_shapes(origin.weights.config).values()))
+        on_demand = size > IN_MEMORY_WEIGHTS
+    if like.is_meta:
+        return model
+    if on_demand or not origin.part.whole:
+        attach_on_demand(model, origin.weights, like)
+    else:
+        _read_all(model, origin.weights)
+    return model
+
+
+def load(
+    source: ModelSource,
+    dtype: torch.dtype = torch.float64,
+    device: str | torch.device = "cpu",
+    *,
+    seed: int = 0,
+    on_demand: bool | None = None,
+    layers: str | Iterable[int] | None = None,
+    only: str | None = None,
+    **settings: Any,
+) -> Kimi:
+    """Build the golden model.
+
+    Args:
+        source: a checkpoint folder, a Hugging Face repo id, or a preset such as "kimi-k3-tiny".
+        seed: of a preset's weights.
+        on_demand: read each matrix when it is used, then drop it. By default, large models do.
+        layers, only: need the shards of only these decoder layers ("0-3,7"), or of only
+            "vision" or "text". `trace` and `diff` then keep to that part.
+        settings: overrides such as `latent_eps=1e-5`; see `kimi_ref.settings.SETTINGS`.
+    """
+    origin = open_source(source, seed, layers, only)
+    return build(origin, apply_settings(origin.weights.config, settings), dtype, device, on_demand)
