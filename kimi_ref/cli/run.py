@@ -42,7 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=Path,
         default=Path("golden.safetensors"),
         metavar="FILE",
-        help="default: golden.safetensors",
+        help=".safetensors, .npz or .pt (default: golden.safetensors)",
     )
     parser.add_argument(
         "--precision", "--dtype", choices=PRECISIONS, default="float64", help="default: float64"
@@ -92,10 +92,11 @@ def run(args: argparse.Namespace) -> int:
     from kimi_ref.parity.taps.tracing import stream_trace
 
     refuse_overwriting(args.out, [args.inputs, *(args.images or []), *Path(args.source).glob("*")])
+    writer = TraceWriter(args.out)  # refuses a suffix before the model is loaded
     model = load_model(args, args.precision)
     inputs, shapes = _inputs(args, model), {}
     model = plant(model, args.plant) if args.plant else model
-    with TraceWriter(args.out) as writer:
+    with writer:
         for name, value in stream_trace(model, args.taps, **inputs):
             writer.add(name, value)
             shapes[name] = list(value.shape)

@@ -67,7 +67,7 @@ def test_sglangs_dumper_with_two_ranks_and_decode_steps(model, truth, tmp_path):
                 dump_file(tmp_path / "run", value, step=step, rank=rank, dump_index=n, name=name)
     report = kimi_ref.diff(model, tmp_path, shards={"*.self_attn": "sum", "*.mlp": "sum"})
     assert report.verdict == "pass" and len(report.taps) == 6 * model.config.text.layers + 1
-    assert "model.layers.0 (set aside by the name map)" in report.unrecognised
+    assert "model.layers.0" in open_dump(tmp_path).set_aside
 
 
 def test_names_dumped_by_hand_in_each_layer_and_requests_packed_together(tmp_path):
@@ -155,6 +155,7 @@ def test_fused_residuals_give_each_layers_output(model, truth, engine):
     assert recorded["logit_positions"].tolist() == [[-3, -2, -1]]
     report = kimi_ref.diff(model, recorded)
     assert report.verdict == "pass" and not report.unrecognised
+    assert "model.layers.1.mlp.shared_experts" in recorded.set_aside
 
 
 def test_conventions_that_only_k3_has():

@@ -1,6 +1,7 @@
 import io
 import os
 import zipfile
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,8 +11,10 @@ from safetensors.torch import load_file, save_file
 
 import kimi_ref
 from kimi_ref import InputError
+from kimi_ref.cli import main
 from kimi_ref.parity.dumps import open_dump
-from kimi_ref.parity.dumps.writer import DTYPE_NAMES, TraceWriter
+from kimi_ref.parity.dumps.writer import TraceWriter
+from kimi_ref.weights.safetensors_io import DTYPE_NAMES
 from tests.dumps.same import assert_same
 
 TAPS = {
@@ -198,6 +201,45 @@ def test_the_library_reads_what_the_writer_streams(tmp_path):
     with safe_open(path, "pt") as file:
         assert file.metadata() == {"format_version": "1"}
     assert list(path.parent.iterdir()) == [path]
+
+
+@pytest.mark.parametrize(
+    "suffix, load",
+    [(".npz", np.load), (".NPZ", np.load), (".pt", torch.load), (".pth", torch.load)]
+    + [(suffix, load_file) for suffix in (".safetensors", ".bin", "")],
+)
+def test_a_trace_is_written_in_the_format_of_its_suffix(tmp_path, suffix, load):
+    taps = {str(dtype): torch.arange(6).view(2, 3).to(dtype).T for dtype in DTYPE_NAMES}
+    kimi_ref.save_trace(taps, path := tmp_path / f"trace{suffix}")
+    assert list(tmp_path.iterdir()) == [path]
+    for found in (load(path), open_dump(path)):
+        values = {name: torch.as_tensor(found[name]).double().tolist() for name in found}
+        assert values == {name: value.double().tolist() for name, value in taps.items()}
+
+
+def test_run_writes_a_real_npz_that_passes(tmp_path):
+    run = ["run", "kimi-k2-tiny", "--ids", "5,17,2", "--precision", "bfloat16", "--out"]
+    path = tmp_path / "x.npz"
+    assert main([*run, str(path)]) == 0
+    assert np.load(path)["input_ids"].tolist() == [[5, 17, 2]]
+    report = kimi_ref.diff(kimi_ref.load("kimi-k2-tiny"), path)
+    assert (report.verdict, report.precision["text"]) == ("pass", "bfloat16")
+
+
+@pytest.mark.parametrize("name", ["x.npy", "x.f32"])
+def test_a_suffix_for_one_tensor_is_refused(tmp_path, name):
+    with pytest.raises(InputError, match=f"{name}: .* holds one tensor"):
+        kimi_ref.save_trace(TAPS, tmp_path / name)
+    with pytest.raises(InputError, match=f"{name}: .* holds one tensor"):
+        kimi_ref.record(torch.nn.Identity(), tmp_path / name)
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("name", ["x.npz", "x.pt", "x.npy"])
+def test_a_trace_that_the_first_release_saved_under_another_suffix_opens(tmp_path, name):
+    old = Path(__file__).parents[1] / "release/0.1.0/dumps/packed.safetensors"
+    (tmp_path / name).write_bytes(old.read_bytes())
+    assert_same(open_dump(tmp_path / name), load_file(old))
 
 
 def test_an_interrupted_writer_leaves_the_old_file_and_nothing_else(tmp_path):

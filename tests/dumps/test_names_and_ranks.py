@@ -5,7 +5,9 @@ import torch
 
 import kimi_ref
 from kimi_ref import InputError
-from kimi_ref.parity.dumps import open_dump
+from kimi_ref.parity.dumps import open_dump, with_inferred_names
+from kimi_ref.parity.taps.table import tap_table
+from kimi_ref.presets import get_preset
 from tests.dumps.same import assert_same
 
 X = torch.arange(6.0).view(2, 3)
@@ -46,7 +48,8 @@ def test_sums_layouts_and_names_set_aside():
         "z": None,
     }
     dump = open_dump({"h1": X, "r1": 2 * X, "s": X, "z": X}, names)
-    assert_same(dump, {"layer.1": 3 * X, "state": X.T, "z (set aside by the name map)": X})
+    assert_same(dump, {"layer.1": 3 * X, "state": X.T})
+    assert dump.set_aside == open_dump(dump).set_aside == {"z": ""}
 
 
 @pytest.mark.parametrize(
@@ -68,6 +71,50 @@ def test_sums_layouts_and_names_set_aside():
 def test_bad_name_maps(names, cause):
     with pytest.raises(InputError, match=cause):
         open_dump({"a": X, "b": X}, names)
+
+
+K3_LAYER = "language_model.model.layers.1"
+
+
+@pytest.mark.parametrize(
+    "release, theirs, ours",
+    [
+        ("k3", "model.layers.1.self_attn", f"{K3_LAYER}.self_attn"),
+        ("k3", "layers.1.mlp.gate.topk_idx", f"{K3_LAYER}.block_sparse_moe.gate.topk_idx"),
+        ("k3", f"{K3_LAYER}.mlp.input", f"{K3_LAYER}.block_sparse_moe.input"),
+        ("k3", "model.layers.0.mlp", "language_model.model.layers.0.mlp"),
+        ("k3", "model.language_model.norm", "language_model.model.norm"),
+        ("k3", "lm_head", "language_model.lm_head"),
+        ("k3", "model", "language_model.model"),
+        ("k3", "module.vision_tower.patch_embed", "vision_tower.patch_embed"),
+        ("k3", "patch_embed", "vision_tower.patch_embed"),
+        ("k2", f"{K3_LAYER}.block_sparse_moe", "model.layers.1.mlp"),
+        ("k2", "_orig_mod.model.layers.1", "model.layers.1"),
+        ("k2", "draft.model.layers.1", None),
+        ("k2", "model.layers.99", None),
+        ("k3", "vision_tower.layers.1", None),
+        ("k3", "input_ids", None),
+    ],
+)
+def test_a_prefix_and_the_moes_name_are_inferred(release, theirs, ours):
+    known = tap_table(get_preset(f"kimi-{release}-tiny").config)
+    dump = with_inferred_names(open_dump({theirs: X, "z": X}, {"z": None}), known)
+    assert list(dump) == [ours or theirs] and dump.spelling(ours or theirs) == theirs
+    assert dump.set_aside == {"z": ""}
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        [K3_LAYER, "model.layers.1"],
+        ["layers.1", "model.layers.1"],
+        ["model.layers.1.mlp", "model.layers.1.block_sparse_moe"],
+        ["patch_embed", "layers.1"],  # a tower's own layers
+    ],
+)
+def test_an_ambiguous_name_is_not_inferred(names):
+    known = tap_table(get_preset("kimi-k3-tiny").config)
+    assert names[1] in with_inferred_names(open_dump(dict.fromkeys(names, X)), known)
 
 
 def test_ranks_are_joined_summed_or_found_equal():

@@ -7,6 +7,7 @@ from torch import nn
 
 import kimi_ref
 from kimi_ref import InputError, record
+from kimi_ref.parity.dumps import open_dump
 from kimi_ref.parity.taps.table import tap_table
 from tests.dumps.same import assert_same
 from tests.media.pictures import noise
@@ -53,7 +54,7 @@ def test_generation_with_media_and_padding_is_one_trace_that_passes(k31, media, 
     assert torch.equal(recorded["logits"].argmax(-1), new)
     report = kimi_ref.diff(k31, path)
     assert report.verdict == "pass"
-    assert list(report.unrecognised) == ["position_ids (in only 2 of 3 passes)"]
+    assert open_dump(path).set_aside == {"position_ids": "in only 2 of 3 passes"}
 
 
 def test_a_decode_step_that_loses_its_state_fails():
@@ -125,6 +126,32 @@ def test_other_peoples_outputs(tmp_path):
             "state": torch.ones(1, dtype=torch.float64),
         },
     )
+
+
+@pytest.mark.parametrize("suffix", [".safetensors", ".npz", ".pt"])
+def test_names_that_the_map_drops_are_listed_in_the_file(tmp_path, suffix):
+    model, path = Foreign(), tmp_path / f"dump{suffix}"
+    with record(model, path, names={"pair": None, "router.*": None}) as recorded:
+        model(IDS[:1])
+    recorded.save(saved := tmp_path / "saved.pt")
+    kimi_ref.save_trace(recorded, copied := tmp_path / "copied.npz")
+    for dump in (recorded, open_dump(path), open_dump(saved), open_dump(copied)):
+        assert dump.set_aside == {"pair": "", "router.topk_idx": "", "router.topk_weight": ""}
+        assert "gate.topk_idx" in dump and dump.keys().isdisjoint(dump.set_aside)
+
+
+def test_a_decoder_without_a_head_gives_no_logits():
+    class Decoder(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.norm = nn.LayerNorm(1)
+
+        def forward(self, input_ids):
+            return self.norm(input_ids[..., None].float())
+
+    with record(decoder := Decoder()) as recorded:
+        decoder(IDS)
+    assert list(recorded) == ["input_ids", "norm"]
 
 
 def test_a_failed_run_leaves_no_hook_and_no_file(tmp_path):

@@ -16,8 +16,8 @@ from kimi_ref.errors import InputError
 from kimi_ref.files import staged
 from kimi_ref.model import Kimi
 from kimi_ref.parity.dumps import open_dump
-from kimi_ref.parity.dumps.inputs import ALIASES, INPUTS
-from kimi_ref.parity.taps.inputs import Case, plan_case, refuse_non_finite
+from kimi_ref.parity.dumps.inputs import input_names
+from kimi_ref.parity.taps.inputs import Case, plan_case, read_inputs, refuse_non_finite
 from kimi_ref.parity.taps.tracing import save_trace
 from kimi_ref.presets import find_preset
 from kimi_ref.settings import SETTINGS
@@ -100,12 +100,14 @@ def _beyond(case: Case, able: Capabilities) -> Iterator[str]:
 def runnable_inputs(backend: Backend, given: Any) -> dict[str, Tensor]:
     """A dump's inputs as backends take them. What one never claimed to take is not its failure."""
     model, dump = backend.model, open_dump(given)
-    found = {ALIASES.get(name, name): dump[name] for name in dump if name in ALIASES | INPUTS}
-    found.pop("logit_positions", None)  # the backend's own choice
-    if "input_ids" in found:
-        found.pop("inputs_embeds", None)  # a tap, then
-    case = plan_case(model, found)
-    refuse_non_finite(found, case)
+    names = input_names(dump)
+    names.pop("logit_positions", None)  # the backend's own choice
+    if "input_ids" in names:
+        names.pop("inputs_embeds", None)  # a tap, then
+    with dump.naming_errors():
+        found = read_inputs(model, dump, names)
+        case = plan_case(model, found)
+        refuse_non_finite(found, case)
     if bool(case.grids) != ("pixel_values" in found):
         raise InputError(f"{dump.where}: has grid_thws, but no pixel_values")
     if not (case.grids or (case.layout and backend.capabilities.text)):

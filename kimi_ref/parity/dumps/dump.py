@@ -2,27 +2,62 @@
 
 import os
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 from torch import Tensor
 
 from kimi_ref.errors import InputError
-from kimi_ref.parity.dumps.entry import Entries
+from kimi_ref.parity.dumps.entry import Entries, SetAside
+from kimi_ref.parity.dumps.inputs import input_names
 from kimi_ref.parity.dumps.names import NameMap, Names
 from kimi_ref.parity.dumps.shards import Shards, merge_ranks
 from kimi_ref.parity.dumps.sources import Saved, read_source
 from kimi_ref.parity.dumps.steps import join_passes
 
 
+class MalformedTensor(InputError):
+    """One tensor of a dump has the wrong shape or type. The others may still be judged."""
+
+    def __init__(self, name: str, cause: str, advice: str = "") -> None:
+        super().__init__(name, cause, advice)
+        self.name, self.cause, self.advice = name, cause, advice
+        self.place = name  # how the message names it
+
+    def __str__(self) -> str:
+        return f"{self.place}: {self.cause}" + (f"; {self.advice}" if self.advice else "")
+
+
+@contextmanager
+def _naming(where: str, *parts: str) -> Iterator[None]:
+    """Start each refusal with `where`, unless it starts with that or one of `parts`."""
+    try:
+        yield
+    except InputError as error:
+        if str(error).startswith((where, *map(os.path.normpath, (where, *parts)))):
+            raise
+        raise InputError(f"{where}: {error}") from error
+
+
 class Dump(Mapping[str, Tensor]):
     """Tap name -> tensor. A tensor is read each time that it is asked for, and is not kept."""
 
-    def __init__(self, where: str, entries: Entries) -> None:
-        self.where, self._entries = where, entries
+    def __init__(
+        self, where: str, entries: Entries, set_aside: Mapping[str, str] | None = None
+    ) -> None:
+        self.where, self._entries, self._set_aside = where, entries, dict(set_aside or {})
 
     @property
     def entries(self) -> Entries:
         return self._entries
+
+    @property
+    def set_aside(self) -> Mapping[str, str]:
+        """The dump's own names that are not to be judged, and are not among its keys.
+
+        Each has its reason, which is "" where a name map says so.
+        """
+        return self._set_aside
 
     def __getitem__(self, name: str) -> Tensor:
         return self.entries[name].read()
@@ -43,11 +78,30 @@ class Dump(Mapping[str, Tensor]):
         """The name that the dump itself has for a tap."""
         return self.entries[name].spelling
 
+    @contextmanager
+    def naming_errors(self) -> Iterator[None]:
+        """Refusals raised inside name this dump, and a malformed tensor as the dump spells it."""
+        with _naming(self.where):
+            try:
+                yield
+            except MalformedTensor as error:
+                if entry := self.entries.get(input_names(self).get(error.name, error.name)):
+                    error.name, error.place = entry.spelling, entry.raw_file or entry.spelling
+                error.place = f"{self.where}: {error.place}"
+                raise
+
 
 def _where(source: Any) -> str:
     if isinstance(source, Dump):
         return source.where
     return os.fspath(source) if isinstance(source, str | os.PathLike) else "dump"
+
+
+def _read(source: Any, set_aside: SetAside) -> Saved:
+    if not isinstance(source, Dump):
+        return read_source(source, set_aside)
+    set_aside.update(source.set_aside)
+    return Saved([[source.entries]])
 
 
 def open_dump(
@@ -66,13 +120,15 @@ def open_dump(
         raise InputError("dump: the list of ranks is empty")
     where = _where(sources[0]) + (f" and {len(sources) - 1} more" if sources[1:] else "")
     name_map = NameMap(names)
-    try:
-        saved = [Saved([[s.entries]]) if isinstance(s, Dump) else read_source(s) for s in sources]
+    set_aside: SetAside = {}
+    with _naming(where, *map(_where, sources)):
+        saved = [_read(one, set_aside) for one in sources]
         name_map = NameMap(saved[0].engine) if names is None else name_map
-        ranks = [list(map(name_map.apply, passes)) for one in saved for passes in one.ranks]
+        ranks = [
+            [name_map.apply(entries, set_aside) for entries in passes]
+            for one in saved
+            for passes in one.ranks
+        ]
         passes = merge_ranks(ranks, shards)
-        return Dump(where, join_passes(passes) if saved[0].in_passes else passes[0])
-    except InputError as error:
-        if str(error).startswith(tuple(os.path.normpath(_where(s)) for s in sources)):
-            raise
-        raise InputError(f"{where}: {error}") from error
+        entries = join_passes(passes, set_aside) if saved[0].in_passes else passes[0]
+    return Dump(where, entries, set_aside)

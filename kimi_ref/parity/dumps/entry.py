@@ -15,6 +15,7 @@ class Entry(NamedTuple):
     shape: tuple[int, ...]
     read: Callable[[], Tensor]
     from_numpy: bool = False  # which has no bfloat16, so people save the bits as integers
+    raw_file: str | None = None  # the name of the raw file that holds it, with no shape
 
     @classmethod
     def of(cls, name: str, tensor: Tensor) -> "Entry":
@@ -37,6 +38,8 @@ class Entry(NamedTuple):
 
 Entries = dict[str, Entry]
 """What one rank saved of one forward pass."""
+SetAside = dict[str, str]
+"""A dump's own names that are not to be judged -> the reason, or "" where a name map says so."""
 
 
 def put(entries: Entries, name: str, entry: Entry, hint: str = "") -> None:
@@ -46,16 +49,6 @@ def put(entries: Entries, name: str, entry: Entry, hint: str = "") -> None:
         cause = "appears twice" if same else f"both {other!r} and {entry.spelling!r} stand for it"
         raise InputError(f"{name}: {cause}{hint}")
     entries[name] = entry
-
-
-def set_aside(entries: Entries, entry: Entry, why: str) -> None:
-    """Keep an entry under a name that is no tap's, so that the report lists it with the reason."""
-    name = f"{entry.spelling} ({why})"
-    put(entries, name, entry._replace(spelling=name))
-
-
-def is_set_aside(name: str) -> bool:
-    return name.endswith(")")
 
 
 def _mismatch(pieces: Sequence[Entry], action: str) -> InputError:

@@ -1,4 +1,4 @@
-"""One file to its entries: safetensors, .npz, .npy or .pt. No data is read, and no code is run."""
+"""One file to its entries: safetensors, .npz, .npy, .pt or raw. No data is read, no code run."""
 
 import math
 import pickle
@@ -18,10 +18,11 @@ from torch import Tensor
 from kimi_ref.errors import InputError
 from kimi_ref.files import refuse_lfs_pointer
 from kimi_ref.limits import check_limit
-from kimi_ref.parity.dumps.entry import Entries, Entry
+from kimi_ref.parity.dumps.entry import Entries, Entry, SetAside
+from kimi_ref.parity.dumps.metadata import METADATA, VERSION_KEY, read_metadata
+from kimi_ref.parity.dumps.raw import RAW_DTYPES, raw_entry
 from kimi_ref.parity.dumps.values import from_numpy, mapping_entries
-from kimi_ref.parity.dumps.writer import FORMAT_VERSION, VERSION_KEY
-from kimi_ref.weights.loading.checkpoint import open_safetensors, read_headers
+from kimi_ref.weights.safetensors_io import open_safetensors
 
 Opener = Callable[[], AbstractContextManager[IO[bytes]]]
 
@@ -42,24 +43,16 @@ def _reading(path: Path, kind: str) -> Iterator[None]:
         raise InputError(f"{path}: truncated, or not {kind} file{cause}") from error
 
 
-def check_version(path: object, version: object, newest: int) -> None:
-    if not (whole := re.fullmatch(r"([1-9][0-9]{0,8})(\.0)?", str(version))):
-        raise InputError(f"{path}: {VERSION_KEY} must be a whole number, got {version!r}")
-    if int(whole[1]) > newest:
-        raise InputError(
-            f"{path}: is in format version {version}, and this kimi-ref reads up to {newest}; "
-            "upgrade it"
-        )
-
-
-def safetensors_entries(path: Path) -> Entries:
+def safetensors_entries(path: Path, set_aside: SetAside) -> Entries:
     def read(name: str) -> Tensor:
         with open_safetensors(path) as file:
             return file.get_tensor(name).clone()
 
     with open_safetensors(path) as file:
-        check_version(path, (file.metadata() or {}).get(VERSION_KEY, 1), FORMAT_VERSION)
-    return {n: Entry(n, header.shape, partial(read, n)) for n, header in read_headers(path).items()}
+        set_aside |= read_metadata(path, file.metadata() or {})
+        names = file.keys()
+        shapes = {name: tuple(file.get_slice(name).get_shape()) for name in names}
+    return {name: Entry(name, shape, partial(read, name)) for name, shape in shapes.items()}
 
 
 def _array_entry(path: Path, name: str, file: IO[bytes], size: int, reopen: Opener) -> Entry:
@@ -82,7 +75,7 @@ def _array_entry(path: Path, name: str, file: IO[bytes], size: int, reopen: Open
     return Entry(name, shape, read, from_numpy=True)
 
 
-def npy_entries(path: Path) -> Entries:
+def npy_entries(path: Path, _: SetAside) -> Entries:
     with _reading(path, "a .npy"), path.open("rb") as file:
         size = path.stat().st_size
         return {path.stem: _array_entry(path, path.stem, file, size, lambda: path.open("rb"))}
@@ -94,7 +87,7 @@ def _member(path: Path, member: zipfile.ZipInfo) -> Iterator[IO[bytes]]:
         yield file
 
 
-def npz_entries(path: Path) -> Entries:
+def npz_entries(path: Path, set_aside: SetAside) -> Entries:
     entries = {}
     with _reading(path, "a .npz"), zipfile.ZipFile(path) as archive:
         for name, count in Counter(archive.namelist()).most_common(1):
@@ -104,8 +97,12 @@ def npz_entries(path: Path) -> Entries:
             if (name := member.filename.removesuffix(".npy")) == member.filename:
                 raise InputError(f"{path}: not a .npz file, since it holds {name!r}")
             with archive.open(member) as file:
-                reopen = partial(_member, path, member)
-                entries[name] = _array_entry(path, name, file, member.file_size, reopen)
+                if name == METADATA:
+                    check_limit(path, member.file_size, "bytes of JSON")
+                    set_aside |= read_metadata(path, npy.read_array(file, allow_pickle=False))
+                else:
+                    reopen = partial(_member, path, member)
+                    entries[name] = _array_entry(path, name, file, member.file_size, reopen)
     return entries
 
 
@@ -127,19 +124,35 @@ def load_torch(path: Path) -> Any:
             ) from error
 
 
-def torch_entries(path: Path) -> Entries:
+def torch_entries(path: Path, set_aside: SetAside) -> Entries:
     saved = load_torch(path)
-    return mapping_entries(saved if isinstance(saved, Mapping) else {path.stem: saved})
+    saved = dict(saved) if isinstance(saved, Mapping) else {path.stem: saved}
+    set_aside |= read_metadata(path, saved.pop(METADATA, {}))
+    return mapping_entries(saved)
 
 
-READERS = {
+def raw_entries(path: Path, _: SetAside) -> Entries:
+    with _reading(path, "a raw"):
+        return {path.stem: raw_entry(path)}
+
+
+READERS: dict[str, Callable[[Path, SetAside], Entries]] = {
     ".safetensors": safetensors_entries,
     ".npz": npz_entries,
     ".npy": npy_entries,
     ".pt": torch_entries,
     ".pth": torch_entries,
+    **dict.fromkeys(RAW_DTYPES, raw_entries),
 }
 
 
-def file_entries(path: Path) -> Entries:
-    return READERS.get(path.suffix.lower(), safetensors_entries)(path)
+def _is_our_safetensors(path: Path) -> bool:
+    """Version 0.1.0 wrote its traces as safetensors whatever their suffix."""
+    start = f'{{"{METADATA}":{{"{VERSION_KEY}"'.encode()
+    with _reading(path, "a dump"), path.open("rb") as file:
+        return file.read(8 + len(start))[8:] == start
+
+
+def file_entries(path: Path, set_aside: SetAside) -> Entries:
+    reader = None if _is_our_safetensors(path) else READERS.get(path.suffix.lower())
+    return (reader or safetensors_entries)(path, set_aside)

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 from torch import Tensor
 
+BATCH_SIZE = "batch_size"  # gives flat inputs their rows, and has no other use
 # Each input with its number of axes. A missing leading axis is a batch of one.
 INPUTS = {
     "input_ids": 2,
@@ -15,6 +16,7 @@ INPUTS = {
     "cu_seqlens": 1,
     "step_lengths": 1,
     "logit_positions": 2,
+    BATCH_SIZE: 1,
 }
 ALIASES = dict.fromkeys(["grid_thw", "image_grid_thw", "image_grid_hws", "grid_hws"], "grid_thws")
 

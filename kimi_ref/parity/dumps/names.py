@@ -7,23 +7,21 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from einops import EinopsError, rearrange
 from torch import Tensor
 
 from kimi_ref.errors import InputError
 from kimi_ref.files import read_json
 from kimi_ref.parity.dumps.engines import ENGINES
-from kimi_ref.parity.dumps.entry import Entries, Entry, put, set_aside, summed
-from kimi_ref.parity.dumps.formats import check_version
+from kimi_ref.parity.dumps.entry import Entries, Entry, SetAside, put, summed
 from kimi_ref.parity.dumps.inputs import ALIASES, INPUTS
-from kimi_ref.parity.dumps.writer import VERSION_KEY
+from kimi_ref.parity.dumps.metadata import VERSION_KEY, check_version
+from kimi_ref.weights.safetensors_io import DTYPE_NAMES
 
 Names = str | os.PathLike[str] | Mapping[str, Any]
 FORMAT_VERSION = 1
 MAX_WILDCARDS = 4
 WILDCARD = re.compile(r"\*|\{([a-z]\w*)([+-]\d{1,6})?\}")
 WHOLE_NUMBERS = INPUTS.keys() - {"inputs_embeds", "pixel_values"} | ALIASES.keys()
-WIDE_UNSIGNED = (torch.uint16, torch.uint32, torch.uint64)  # torch computes little with them
 
 
 def _fill(template: str, found: re.Match[str]) -> str:
@@ -92,14 +90,18 @@ def _decoded(entry: Entry, tap: str) -> Entry:
 
     def read() -> Tensor:
         value = entry.read()
-        if bits and value.dtype in (torch.int16, torch.uint16):
+        stored = DTYPE_NAMES.get(value.dtype)
+        if bits and stored in ("I16", "U16"):
             return value.view(torch.bfloat16)
-        return value.long() if value.dtype in WIDE_UNSIGNED else value
+        # torch computes little with wide unsigned types.
+        return value.long() if stored in ("U16", "U32", "U64") else value
 
     return entry._replace(read=read, from_numpy=False)
 
 
 def _laid_out(entry: Entry, layout: str) -> Entry:
+    from einops import EinopsError, rearrange  # the recorder needs it for nothing else
+
     try:
         return entry.then(lambda x: rearrange(x, layout))
     except (EinopsError, ValueError) as error:
@@ -134,7 +136,7 @@ class NameMap:
         match = self._match(name)
         return bool(match and match[0].tap is not None and not match[0].term.endswith("*"))
 
-    def apply(self, entries: Entries) -> Entries:
+    def apply(self, entries: Entries, set_aside: SetAside) -> Entries:
         renamed: Entries = {}
         for name, entry in entries.items():
             if not (match := self._match(name)):
@@ -143,7 +145,7 @@ class NameMap:
             rule, found = match
             terms = [_fill(term, found) for term in rule.terms] if rule.terms[1:] else [name]
             if rule.tap is None:
-                set_aside(renamed, entry, "set aside by the name map")
+                set_aside[entry.spelling] = ""
             elif absent := [term for term in terms if term not in entries]:
                 raise InputError(f"{name}: the name map adds {absent[0]} to it, which is missing")
             elif name == terms[0]:

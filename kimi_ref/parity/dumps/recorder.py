@@ -10,7 +10,7 @@ from fnmatch import fnmatchcase
 from functools import cache, partial, wraps
 from itertools import count
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -20,11 +20,12 @@ from kimi_ref.errors import InputError
 from kimi_ref.parity.dumps.calls import arguments, check_cache, media_inputs, model_inputs, outputs
 from kimi_ref.parity.dumps.dump import Dump, open_dump
 from kimi_ref.parity.dumps.engines import DEFAULTS
-from kimi_ref.parity.dumps.entry import Entries, Entry
+from kimi_ref.parity.dumps.entry import Entries, Entry, SetAside
 from kimi_ref.parity.dumps.names import NameMap, Names
 from kimi_ref.parity.dumps.steps import join_calls, join_passes
 from kimi_ref.parity.dumps.values import as_entry
-from kimi_ref.parity.dumps.writer import DTYPE_NAMES, TraceWriter
+from kimi_ref.parity.dumps.writer import TraceWriter
+from kimi_ref.weights.safetensors_io import DTYPE_NAMES
 
 # Outside the numbered layers, a layer and its children, and what routers choose.
 STANDARD = re.compile(r"((?!\.\d+\.).)*(\.\d+\.\w+)?|.*\.topk_(idx|weight)")
@@ -42,8 +43,10 @@ class Recording(Dump):
         self._wants = cache(self._is_wanted)
         self._passes: list[dict[str, list[Entry]]] = [defaultdict(list)]
         self._tower_inputs: dict[str, list[Entry]] = defaultdict(list)
+        self._final_norm: Any = None  # its output in this pass
         self._started, self._numbers = False, count()
-        self._joined: Entries | None = None
+        self._dropped: SetAside = {}  # what `taps` selects, and the name map sets aside
+        self._joined: Dump | None = None
         self._hooks, self._files = ExitStack(), ExitStack()
         self._scratch: Path | None = None
         if path:
@@ -52,7 +55,7 @@ class Recording(Dump):
             self._scratch = Path(self._files.enter_context(scratch))
         self._attach(module)
 
-    def __enter__(self) -> Self:
+    def __enter__(self) -> "Recording":
         return self
 
     def __exit__(self, *error: Any) -> None:
@@ -64,12 +67,24 @@ class Recording(Dump):
 
     @property
     def entries(self) -> Entries:
+        return self._trace().entries
+
+    @property
+    def set_aside(self) -> Mapping[str, str]:
+        return self._trace().set_aside
+
+    def _trace(self) -> Dump:
         if self._joined is None:
-            passes = [dict(calls) for calls in self._passes]
-            if not any("pixel_values" in calls for calls in passes):
-                passes[0] = self._tower_inputs | passes[0]
-            self._joined = join_passes([self._names.apply(join_calls(calls)) for calls in passes])
+            written = self._path and not self._scratch
+            self._joined = open_dump(self._path) if written else self._join()
         return self._joined
+
+    def _join(self) -> Dump:
+        passes, aside = [dict(calls) for calls in self._passes], dict(self._dropped)
+        if not any("pixel_values" in calls for calls in passes):
+            passes[0] = self._tower_inputs | passes[0]
+        renamed = [self._names.apply(join_calls(calls, aside), aside) for calls in passes]
+        return Dump(self.where, join_passes(renamed, aside), aside)
 
     def add(self, name: str, value: Any) -> None:
         """Add to the latest pass what no hook sees, such as a state, or replace what one saw."""
@@ -87,17 +102,21 @@ class Recording(Dump):
             for glob in set(self._taps) - {"standard", "all"}:
                 if not any(fnmatchcase(name, glob) for name in seen):
                     raise InputError(f"taps: {glob!r} matches no module that ran")
-            for name in self.entries if self._scratch else ():
-                self._writer.add(name, self[name])
+            if self._scratch:
+                self._write(self._writer)
         if self._scratch:
-            self._scratch, self._joined = None, open_dump(self._path).entries
+            self._scratch, self._joined = None, None
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Stop, and write the trace as one safetensors file."""
+        """Stop, and write the trace as one file: safetensors, .npz or .pt."""
         self.stop()
         with TraceWriter(path) as writer:
-            for name, value in self.items():
-                writer.add(name, value)
+            self._write(writer)
+
+    def _write(self, writer: TraceWriter) -> None:
+        writer.set_aside.update(self.set_aside)
+        for name, value in self.items():
+            writer.add(name, value)
 
     def _copy(self, name: str, value: Tensor) -> Entry:
         """Engines overwrite their buffers, so a reference would not do."""
@@ -119,6 +138,13 @@ class Recording(Dump):
             )
         return any(self._selects(glob, name) for glob in self._taps)
 
+    def _drop(self, names: Iterable[str]) -> None:
+        """Of outputs that are not kept, list those that only the name map stands against."""
+        for name in names:
+            selected = ":" not in name and any(self._selects(glob, name) for glob in self._taps)
+            if selected and self._names.sets_aside(name):
+                self._dropped[name], self._joined = "", None
+
     def _selects(self, glob: str, name: str) -> bool:
         if glob in ("standard", "all") and self._names.asks_for(name):
             return True
@@ -139,9 +165,12 @@ class Recording(Dump):
         self._keep(_first_float(name, args, kwargs) if name else ())
 
     def _after(self, paths: list[str], _: nn.Module, args: Any, output: Any) -> None:
+        if paths[0].rpartition(".")[2] == "norm":
+            self._final_norm = output[0] if isinstance(output, tuple) else output
         for path in paths:  # a shared module is recorded under the first name that is wanted
             if found := [tap for tap in outputs(path, output) if self._wants(tap[0])]:
                 return self._keep(found)
+        self._drop(name for name, _ in outputs(paths[0], output))
 
     def _run_root(self, forward: Any, *args: Any, **kwargs: Any) -> Any:
         given = arguments(forward, args, kwargs)
@@ -154,14 +183,17 @@ class Recording(Dump):
         if self._prefix and not has_tokens and "pixel_values" not in inputs:
             inputs |= _first_float(f"{self._prefix}.input", args, kwargs)
         self._keep((n, x) for n, x in inputs.items() if not self._names.sets_aside(n))
+        self._dropped |= {n: "" for n in inputs if self._names.sets_aside(n)}
         output = forward(*args, **kwargs)
         name = self._prefix or ("logits" if has_tokens else "output")
-        found = outputs(name, output, logits_as="logits")
-        self._keep(
-            (n, x)
-            for n, x in found
-            if self._wants(n) or (n == name and not self._names.sets_aside(n))
-        )
+        for n, x in outputs(name, output, logits_as="logits"):
+            if n == "logits" and x is self._final_norm:  # a decoder that has no head
+                continue
+            if self._wants(n) or (n == name and not self._names.sets_aside(n)):
+                self._keep([(n, x)])
+            else:
+                self._drop([n])
+        self._final_norm = None
         return output
 
     def _attach(self, root: nn.Module) -> None:

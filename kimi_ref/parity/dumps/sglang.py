@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from kimi_ref.errors import InputError
-from kimi_ref.parity.dumps.entry import Entries, Entry, set_aside
+from kimi_ref.parity.dumps.entry import Entries, Entry, SetAside
 from kimi_ref.parity.dumps.formats import load_torch
 from kimi_ref.parity.dumps.steps import join_calls
 from kimi_ref.parity.dumps.values import as_entry, mapping_entries
@@ -52,7 +52,7 @@ def _dumped(path: Path, name: str) -> Entry:
     return Entry(name, load().shape, lambda: load().read())
 
 
-def dumper_ranks(files: list[Path]) -> list[list[Entries]]:
+def dumper_ranks(files: list[Path], set_aside: SetAside) -> list[list[Entries]]:
     """Each rank's passes, from the dumper's one file for each tensor."""
     found = []
     for path in files:
@@ -67,10 +67,10 @@ def dumper_ranks(files: list[Path]) -> list[list[Entries]]:
     for rank, step, _, name, path in sorted(found):
         if not (calls := ranks[rank][step][name]) or name not in PER_PASS:
             calls.append(_dumped(path, name))
-    return [[join_calls(calls) for calls in steps.values()] for steps in ranks.values()]
+    return [[join_calls(calls, set_aside) for calls in steps.values()] for steps in ranks.values()]
 
 
-def pass_entries(path: Path) -> Entries:
+def pass_entries(path: Path, set_aside: SetAside) -> Entries:
     """A file of `--debug-tensor-dump-output-folder`, written as the decoder returns."""
     if not isinstance(saved := load_torch(path), Mapping):
         raise InputError(f"{path}: expected a dict of tensors")
@@ -80,5 +80,5 @@ def pass_entries(path: Path) -> Entries:
     }
     entries = mapping_entries(outputs)
     for name in [name for name in entries if name.endswith("logits_processor")]:
-        set_aside(entries, entries.pop(name), "saved one pass late")
+        set_aside[entries.pop(name).spelling] = "saved one pass late"
     return entries

@@ -60,6 +60,11 @@ def _merged(name: str, ranks: list[Entries], shards: dict[str, int | str]) -> En
     if len(pieces) < len(ranks):
         absent = next(n for n, rank in enumerate(ranks) if name not in rank)
         raise InputError(f"{pieces[0].spelling}: is split among the ranks, but {absent} lacks it")
+    if pieces[0].raw_file and how not in (0, "sum"):
+        raise InputError(
+            f"{pieces[0].raw_file}: a raw file has no axes to join along; gather the tap before "
+            "you write it, or declare axis 0 if each rank holds whole rows"
+        )
     return concatenated(pieces, how) if isinstance(how, int) else summed(pieces)
 
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from kimi_ref.errors import InputError
 from kimi_ref.parity.dumps import sglang
-from kimi_ref.parity.dumps.entry import Entries, Entry, put
+from kimi_ref.parity.dumps.entry import Entries, Entry, SetAside, put
 from kimi_ref.parity.dumps.formats import READERS, file_entries
 from kimi_ref.parity.dumps.values import mapping_entries
 
@@ -22,52 +22,56 @@ def _stray(path: Path) -> Entry:
     return Entry.unreadable(path.name, f"{path}: not one of {', '.join(READERS)}")
 
 
-def _plain_folder(paths: list[Path]) -> Entries:
+def _plain_folder(paths: list[Path], set_aside: SetAside) -> Entries:
     entries: Entries = {}
     for path in paths:
         readable = path.suffix.lower() in READERS and not path.is_dir()
-        for name, entry in (file_entries(path) if readable else {path.name: _stray(path)}).items():
-            put(entries, name, entry, f", again in {path.name}; give each rank's dump separately")
+        found = file_entries(path, set_aside) if readable else {path.name: _stray(path)}
+        hint = f", again in {path.name}; keep one file for it, or give each rank's dump separately"
+        for name, entry in found.items():
+            put(entries, name, entry, hint)
     return entries
 
 
-def _folder(folder: Path) -> Saved:
+def _folder(folder: Path, set_aside: SetAside) -> Saved:
     try:
         paths = sorted(path for path in folder.iterdir() if not path.name.startswith("."))
     except OSError as error:
         raise InputError(f"{folder}: {error.strerror}") from error
     if used := [path for path in paths if sglang.file_tags(path)]:
         hooked = any(sglang.HOOKED in path.name for path in used)
-        saved = Saved(sglang.dumper_ranks(used), True, "sglang" if hooked else None)
+        saved = Saved(sglang.dumper_ranks(used, set_aside), True, "sglang" if hooked else None)
     elif used := list(filter(sglang.is_pass_file, paths)):
-        saved = Saved([list(map(sglang.pass_entries, used))], True, "sglang")
+        saved = Saved([[sglang.pass_entries(path, set_aside) for path in used]], True, "sglang")
     elif used := [path for path in paths if sglang.rank_of_folder(path) is not None]:
         by_rank = {sglang.rank_of_folder(path) or 0: path for path in used}
         if len(by_rank) < len(used):
             raise InputError(f"{folder}: holds the ranks of several runs; keep one run's")
         saved = Saved(
-            [r for n in sorted(by_rank) for r in _folder(by_rank[n]).ranks], True, "sglang"
+            [r for n in sorted(by_rank) for r in _folder(by_rank[n], set_aside).ranks],
+            True,
+            "sglang",
         )
     elif any(path.suffix.lower() in READERS for path in paths):
-        return Saved([[_plain_folder(paths)]])
+        return Saved([[_plain_folder(paths, set_aside)]])
     elif len(paths) == 1 and paths[0].is_dir() and not paths[0].is_symlink():
-        return _folder(paths[0])  # SGLang's dumper makes a folder for each run
+        return _folder(paths[0], set_aside)  # SGLang's dumper makes a folder for each run
     else:
         raise InputError(f"{folder}: holds no file of a dump ({', '.join(READERS)})")
-    for name, entry in _plain_folder(sorted(set(paths) - set(used))).items():
+    for name, entry in _plain_folder(sorted(set(paths) - set(used)), set_aside).items():
         put(saved.ranks[0][0], name, entry)
     return saved
 
 
-def read_source(source: Any) -> Saved:
+def read_source(source: Any, set_aside: SetAside) -> Saved:
     if isinstance(source, Mapping):
         return Saved([[mapping_entries(source)]])
     if not isinstance(source, str | os.PathLike):
         raise InputError(f"expected a mapping, a file or a folder, got {type(source).__name__}")
     if os.path.isdir(source):  # noqa: PTH112  (Path.is_dir raises on a name that is too long)
-        return _folder(Path(source))
+        return _folder(Path(source), set_aside)
     if not os.path.isfile(source):  # noqa: PTH113
         raise InputError(f"{source}: no such file")
     if sglang.is_pass_file(path := Path(source)):
-        return Saved([[sglang.pass_entries(path)]], True, "sglang")
-    return Saved([[file_entries(path)]])
+        return Saved([[sglang.pass_entries(path, set_aside)]], True, "sglang")
+    return Saved([[file_entries(path, set_aside)]])

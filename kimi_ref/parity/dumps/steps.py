@@ -14,11 +14,10 @@ from kimi_ref.limits import check_limit
 from kimi_ref.parity.dumps.entry import (
     Entries,
     Entry,
+    SetAside,
     concatenated,
     is_media,
-    is_set_aside,
     put,
-    set_aside,
 )
 
 ONE_REQUEST = "a trace in steps holds one request, from its first token"
@@ -31,15 +30,14 @@ class Steps(NamedTuple):
     flat: bool  # an engine's [tokens], with no batch axis
 
 
-def join_calls(calls: Mapping[str, list[Entry]]) -> Entries:
+def join_calls(calls: Mapping[str, list[Entry]], set_aside: SetAside) -> Entries:
     """One pass's entries. A module that ran once for each item gives its rows in order."""
     entries: Entries = {}
     for name, pieces in calls.items():
         try:
             entries[name] = concatenated(pieces, 0)
         except InputError:
-            for n, piece in enumerate(pieces):
-                set_aside(entries, piece, f"call {n + 1} of {len(pieces)} in one pass")
+            set_aside[pieces[0].spelling] = f"its {len(pieces)} calls in one pass do not join"
     return entries
 
 
@@ -147,30 +145,30 @@ def _along_tokens(name: str, pieces: list[Entry], steps: Steps) -> Entry:
     return concatenated(by_row, 1).then(lambda x: x.flatten(0, 1))
 
 
-def _join_taps(passes: list[Entries], steps: Steps | None) -> Entries:
+def _join_taps(passes: list[Entries], steps: Steps | None, set_aside: SetAside) -> Entries:
     joined: Entries = {}
     for name in dict.fromkeys(name for entries in passes for name in entries):
         pieces = [entries[name] for entries in passes if name in entries]
         if is_media(name) or steps is None:
-            joined |= join_calls({name: pieces})
-        elif len(passes) == 1 or is_set_aside(name) or (".cache." in name and name in passes[-1]):
+            joined |= join_calls({name: pieces}, set_aside)
+        elif len(passes) == 1 or (".cache." in name and name in passes[-1]):
             joined[name] = pieces[-1]
         elif len(pieces) < len(passes):
-            set_aside(joined, pieces[0], f"in only {len(pieces)} of {len(passes)} passes")
+            set_aside[pieces[0].spelling] = f"in only {len(pieces)} of {len(passes)} passes"
         else:
             try:
                 joined[name] = _along_tokens(name, pieces, steps)
             except InputError:
-                set_aside(joined, pieces[0], "its passes do not join along the tokens")
+                set_aside[pieces[0].spelling] = "its passes do not join along the tokens"
     return joined
 
 
-def join_passes(passes: list[Entries]) -> Entries:
+def join_passes(passes: list[Entries], set_aside: SetAside) -> Entries:
     """Join the taps, and work out the inputs that say how the backend ran."""
     if (steps := _steps(passes)) is None:
         if len(passes) > 1 and not all(is_media(name) for entries in passes for name in entries):
             raise InputError("input_ids: every forward pass needs them, or every one inputs_embeds")
-        return _join_taps(passes, None)
+        return _join_taps(passes, None, set_aside)
     derived: dict[str, Tensor | None] = {}
     positions = [entries.get("position_ids") for entries in passes]
     mask, packing = _mask(passes, steps), None
@@ -186,7 +184,7 @@ def join_passes(passes: list[Entries]) -> Entries:
     if (kept := _logit_positions(passes, steps, packing)) is not None:
         derived["logit_positions"] = kept
     taps = [{name: e for name, e in entries.items() if name not in derived} for entries in passes]
-    joined = _join_taps(taps, steps)
+    joined = _join_taps(taps, steps, set_aside)
     for name, value in derived.items():
         if value is not None:
             put(joined, name, Entry.of(name, value))

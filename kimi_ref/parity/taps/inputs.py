@@ -11,8 +11,8 @@ from torch import Tensor
 from kimi_ref.errors import InputError
 from kimi_ref.limits import check_limit
 from kimi_ref.model import Kimi
-from kimi_ref.parity.dumps import Dump
-from kimi_ref.parity.dumps.inputs import INPUTS
+from kimi_ref.parity.dumps import Dump, MalformedTensor
+from kimi_ref.parity.dumps.inputs import BATCH_SIZE, INPUTS
 from kimi_ref.text.layout import Layout
 from kimi_ref.text.prompt import Prompt
 from kimi_ref.vision.geometry import checked_grids, token_counts
@@ -42,34 +42,69 @@ class Case:
         return {"steps": len(self.steps) > 1, "padding": padding, "packing": packing}[what]
 
 
+def _batch_size(dump: Dump, names: Mapping[str, str]) -> int | None:
+    if BATCH_SIZE not in names:
+        return None
+    if math.prod(dump.shape(names[BATCH_SIZE])) == 1:
+        (size,) = _tidy(BATCH_SIZE, dump[names[BATCH_SIZE]]).tolist()
+        if size > 0:
+            return size
+    raise MalformedTensor(BATCH_SIZE, "expected one positive number")
+
+
+def _unflattened(model: Kimi, name: str, stored_as: str, flat: Tensor, batch: int | None) -> Tensor:
+    """Give a flat input its shape."""
+    side = model.config.vision.patch_size if model.config.vision else 1
+    if name == "pixel_values":
+        shape = [-1, 3, side, side]
+    elif name == "grid_thws":
+        shape = [-1, 2 if stored_as.endswith("_hws") or len(flat) == 2 else 3]
+    elif name == "inputs_embeds":
+        shape = [batch or 1, -1, model.config.text.width]
+    elif batch and INPUTS[name] == 2 and not (name == "logit_positions" and len(flat) % batch):
+        shape = [batch, -1]
+    else:
+        return flat
+    if len(flat) % -math.prod(shape):
+        axes = ", ".join("n" if size < 0 else str(size) for size in shape)
+        raise MalformedTensor(name, f"holds {len(flat):,} values, which fill no shape [{axes}]")
+    return flat.reshape(shape) if len(flat) else flat
+
+
 def read_inputs(model: Kimi, dump: Dump, names: Mapping[str, str]) -> dict[str, Tensor]:
-    """Sizes are checked first, since a small compressed file may unpack to any size."""
+    """The inputs that `names` maps to the dump's keys, with flat ones given their shapes."""
     side = model.config.vision.patch_size if model.config.vision else 1
     rows = {"pixel_values": 3 * side * side, "inputs_embeds": model.config.text.width}
-    for name, spelled in names.items():
-        count = math.prod(dump.shape(spelled)) // rows.get(name, 1)
+    # Sizes are checked first, since a small compressed file may unpack to any size.
+    for name, key in names.items():
+        count = math.prod(dump.shape(key)) // rows.get(name, 1)
         check_limit(name, count, "patches" if name == "pixel_values" else "tokens")
-    return {name: dump[spelled] for name, spelled in names.items()}
+    batch = _batch_size(dump, names)
+    inputs = {name: dump[key] for name, key in names.items() if name != BATCH_SIZE}
+    return {
+        name: _unflattened(model, name, names[name], value, batch) if value.ndim == 1 else value
+        for name, value in inputs.items()
+    }
 
 
 def _tidy(name: str, value: Tensor) -> Tensor:
     if name in ("pixel_values", "inputs_embeds"):
         if not value.is_floating_point():
-            raise InputError(f"{name}: expected floats, got {value.dtype}")
+            raise MalformedTensor(name, f"expected floats, got {value.dtype}")
     elif value.is_complex() or not (value.long() == value).all():
-        raise InputError(f"{name}: expected whole numbers")
+        raise MalformedTensor(name, "expected whole numbers")
     else:
         value = value.long()
     if not value.numel():
-        raise InputError(f"{name}: is empty")
+        raise MalformedTensor(name, "is empty")
     if INPUTS[name] == 1:
         return value.flatten()
     if name != "pixel_values":
         value = value[(None,) * max(0, INPUTS[name] - value.ndim)]
         if value.ndim != INPUTS[name]:
-            raise InputError(f"{name}: expected {INPUTS[name]} axes, got {list(value.shape)}")
+            raise MalformedTensor(name, f"expected {INPUTS[name]} axes, got {list(value.shape)}")
     if name == "attention_mask" and not ((value == 0) | (value == 1)).all():
-        raise InputError("attention_mask: expected 1 on tokens and 0 on padding")
+        raise MalformedTensor(name, "expected 1 on tokens and 0 on padding")
     return value
 
 
@@ -80,11 +115,21 @@ def _pixels(model: Kimi, pixels: Tensor, patches: int, padded: bool) -> Tensor:
         pixels = pixels.unflatten(1, (3, side, side))
     pixels = pixels[:patches] if padded and pixels.ndim else pixels
     if pixels.shape != (patches, 3, side, side):
-        raise InputError(
-            f"pixel_values: grid_thws calls for shape {[patches, 3, side, side]}, "
-            f"but it is {list(pixels.shape)}"
+        raise MalformedTensor(
+            "pixel_values",
+            f"grid_thws calls for shape {[patches, 3, side, side]}, but it is {list(pixels.shape)}",
         )
     return pixels
+
+
+def _check_token_counts(inputs: Mapping[str, Tensor], batch: int, ids: int) -> None:
+    """The model checks these too, but its refusal could not name the file that holds them."""
+    allowed = {"attention_mask": [(batch, ids)]}
+    if "grid_thws" not in inputs:  # with media, positions count the inserted tokens too
+        allowed["position_ids"] = [(batch, ids), (1, ids)]
+    for name, shapes in allowed.items():
+        if name in inputs and (found := inputs[name].shape) not in shapes:
+            raise MalformedTensor(name, f"expected shape {[batch, ids]}, but it is {list(found)}")
 
 
 def _steps(lengths: Tensor | None, ids: int, tokens: int) -> list[slice]:
@@ -92,7 +137,7 @@ def _steps(lengths: Tensor | None, ids: int, tokens: int) -> list[slice]:
     if sum(sizes) == ids:  # counted before the prefill's media was inserted
         sizes[0] += tokens - ids
     if sum(sizes) != tokens or min(sizes) < 1:
-        raise InputError(f"step_lengths: must be positive and add up to the {tokens} tokens")
+        raise MalformedTensor("step_lengths", f"must be positive and add up to the {tokens} tokens")
     return [slice(a, b) for a, b in pairwise([0, *accumulate(sizes)])]
 
 
@@ -104,8 +149,8 @@ def _logit_positions(positions: Tensor | None, real: Tensor) -> Tensor | None:
         len(positions) not in (1, batch)
         or not -tokens <= positions.min() <= positions.max() < tokens
     ):
-        raise InputError(
-            f"logit_positions: expected [P] or [{batch}, P] positions among {tokens} tokens"
+        raise MalformedTensor(
+            "logit_positions", f"expected [P] or [{batch}, P] positions among {tokens} tokens"
         )
     return (positions % tokens).expand(batch, -1).to(real.device)
 
@@ -144,6 +189,7 @@ def plan_case(model: Kimi, given: Mapping[str, Tensor], padded: bool = False) ->
             f"inputs_embeds: expected width {model.config.text.width}, "
             f"got shape {list(inputs[source].shape)}"
         )
+    _check_token_counts(inputs, batch, ids)
     planned = (source, "grid_thws", "attention_mask", "position_ids", "cu_seqlens")
     layout, prompt = model.plan(**{name: inputs[name] for name in planned if name in inputs})  # type: ignore[arg-type]
     if not layout.real.any():
@@ -159,4 +205,4 @@ def refuse_non_finite(inputs: Mapping[str, Tensor], case: Case) -> None:
         if name == "inputs_embeds" and case.layout:
             value = value[case.layout.real.to(value.device)]
         if not torch.isfinite(value).all():
-            raise InputError(f"{name}: holds NaN or infinity")
+            raise MalformedTensor(name, "holds NaN or infinity")

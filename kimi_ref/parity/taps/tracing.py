@@ -5,7 +5,6 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from fnmatch import fnmatchcase
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -108,7 +107,8 @@ def inputs_of(model: Kimi, dump: Dump) -> dict[str, Tensor]:
         names.pop("inputs_embeds", None)
     elif "inputs_embeds" in names:
         names.pop("input_ids", None)
-    inputs = read_inputs(model, dump, names)
+    with dump.naming_errors():
+        inputs = read_inputs(model, dump, names)
     if origin and origin.part.layers:
         feeding = _context(model, Part.of(model.config, [min(origin.part.layers)], None), None)
         inputs |= {name: dump[name] for name in feeding if name in dump}
@@ -179,7 +179,9 @@ def trace(model: Kimi, taps: Selection = "standard", **inputs: Any) -> dict[str,
 
 
 def save_trace(taps: Mapping[str, Any], path: str | os.PathLike[str]) -> None:
-    """Write inputs and taps as one safetensors file."""
-    with TraceWriter(Path(path)) as writer:
-        for name, value in open_dump(taps).items():
+    """Write inputs and taps as one file: .npz or .pt by its suffix, and otherwise safetensors."""
+    dump = open_dump(taps)
+    with TraceWriter(path) as writer:
+        writer.set_aside.update(dump.set_aside)
+        for name, value in dump.items():
             writer.add(name, value)
