@@ -15,10 +15,11 @@ from kimi_ref.model import Kimi
 TAKEN = ("input_ids", "pixel_values", "grid_thws", "attention_mask", "step_lengths")
 
 
-def refuse_other_inputs(backend: str, inputs: Mapping[str, Tensor]) -> None:
-    """No built-in backend takes embeddings, positions or packed sequences."""
-    if unknown := [name for name in inputs if name not in TAKEN]:
-        raise InputError(f"{backend}: cannot run with {unknown[0]}, only {', '.join(TAKEN)}")
+def refuse_other_inputs(backend: str, inputs: Mapping[str, Tensor], *also: str) -> None:
+    """A built-in backend takes the inputs in `TAKEN`, and those that it names in `also`."""
+    taken = (*TAKEN, *also)
+    if unknown := [name for name in inputs if name not in taken]:
+        raise InputError(f"{backend}: cannot run with {unknown[0]}, only {', '.join(taken)}")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,6 +35,8 @@ class Capabilities:
     chunks: bool = False  # steps of several tokens after the first
     max_tokens: int | None = None  # after media is inserted
     max_patches: int | None = None
+    positions: bool = False  # takes `position_ids`
+    packing: bool = False  # takes sequences packed into one row, with `cu_seqlens`
 
 
 @dataclass(frozen=True, kw_only=True)

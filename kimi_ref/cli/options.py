@@ -38,6 +38,21 @@ def add_part(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", default="cpu", help="where the golden model runs")
 
 
+def add_inputs(parser: argparse.ArgumentParser) -> None:
+    given = parser.add_mutually_exclusive_group()
+    given.add_argument("--ids", nargs="+", metavar="ID", help="one prompt, as 1,2,3 or 1 2 3")
+    given.add_argument("--inputs", type=Path, metavar="DUMP", help="take a dump's inputs")
+    parser.add_argument(
+        "--images",
+        "--image",
+        nargs="+",
+        action="extend",
+        type=Path,
+        metavar="FILE",
+        help="one for each placeholder among the ids; without ids, they are the whole prompt",
+    )
+
+
 def pairs(items: list[str], option: str) -> dict[str, str]:
     """['a=1'] -> {'a': '1'}"""
     for item in items:
@@ -74,6 +89,35 @@ def load_model(args: argparse.Namespace, dtype: str = "float64") -> "Kimi":
         only=getattr(args, "only", None),
         **settings(args),
     )
+
+
+def _ids(words: list[str]) -> list[int]:
+    pieces = " ".join(words).strip("[] ").replace(",", " ").split()
+    for piece in pieces:
+        if not piece.isdecimal() or len(piece) > 18:
+            raise InputError(f"--ids: {piece!r} is not a token id")
+    return [int(piece) for piece in pieces]
+
+
+def given_inputs(args: argparse.Namespace, model: "Kimi") -> dict[str, Any]:
+    """What the options of `add_inputs` ask for; with none of them, the probing inputs."""
+    import torch
+
+    from kimi_ref.media import preprocess
+    from kimi_ref.parity.dumps import open_dump
+    from kimi_ref.parity.taps.probing import probing_inputs
+    from kimi_ref.parity.taps.tracing import inputs_of
+
+    if not (args.ids or args.inputs or args.images):
+        return probing_inputs(model.config, args.seed)
+    inputs: dict[str, Any] = inputs_of(model, open_dump(args.inputs)) if args.inputs else {}
+    if args.images:
+        inputs |= preprocess(args.images, model)
+    if args.ids:
+        inputs["input_ids"] = torch.tensor([_ids(args.ids)], dtype=torch.long)
+    elif not args.inputs:
+        inputs["input_ids"] = torch.tensor([[model.config.media_token_id] * len(args.images)])
+    return inputs
 
 
 def emit(args: argparse.Namespace, text: object, document: object) -> None:

@@ -11,6 +11,7 @@ from torch import nn
 import kimi_ref
 from kimi_ref import InputError
 from kimi_ref.parity.dumps import open_dump
+from kimi_ref.parity.dumps.inputs import INPUTS
 
 STEPS = [slice(0, -2), slice(-2, -1), slice(-1, None)]
 
@@ -154,7 +155,8 @@ def test_fused_residuals_give_each_layers_output(model, truth, engine):
     torch.testing.assert_close(recorded["model.layers.1"], truth["model.layers.1"])
     assert recorded["logit_positions"].tolist() == [[-3, -2, -1]]
     report = kimi_ref.diff(model, recorded)
-    assert report.verdict == "pass" and not report.unrecognised
+    assert report.verdict == "pass"
+    assert recorded.keys() - {tap.tap for tap in report.taps} <= INPUTS.keys()
     assert "model.layers.1.mlp.shared_experts" in recorded.set_aside
 
 

@@ -49,7 +49,7 @@ def test_sums_layouts_and_names_set_aside():
     }
     dump = open_dump({"h1": X, "r1": 2 * X, "s": X, "z": X}, names)
     assert_same(dump, {"layer.1": 3 * X, "state": X.T})
-    assert dump.set_aside == open_dump(dump).set_aside == {"z": ""}
+    assert dump.set_aside == open_dump(dump).set_aside == {"z": "set aside by the name map"}
 
 
 @pytest.mark.parametrize(
@@ -100,7 +100,7 @@ def test_a_prefix_and_the_moes_name_are_inferred(release, theirs, ours):
     known = tap_table(get_preset(f"kimi-{release}-tiny").config)
     dump = with_inferred_names(open_dump({theirs: X, "z": X}, {"z": None}), known)
     assert list(dump) == [ours or theirs] and dump.spelling(ours or theirs) == theirs
-    assert dump.set_aside == {"z": ""}
+    assert dump.set_aside == {"z": "set aside by the name map"}
 
 
 @pytest.mark.parametrize(

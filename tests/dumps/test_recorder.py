@@ -8,6 +8,7 @@ from torch import nn
 import kimi_ref
 from kimi_ref import InputError, record
 from kimi_ref.parity.dumps import open_dump
+from kimi_ref.parity.dumps.inputs import ALIASES, INPUTS
 from kimi_ref.parity.taps.table import tap_table
 from tests.dumps.same import assert_same
 from tests.media.pictures import noise
@@ -136,7 +137,7 @@ def test_names_that_the_map_drops_are_listed_in_the_file(tmp_path, suffix):
     recorded.save(saved := tmp_path / "saved.pt")
     kimi_ref.save_trace(recorded, copied := tmp_path / "copied.npz")
     for dump in (recorded, open_dump(path), open_dump(saved), open_dump(copied)):
-        assert dump.set_aside == {"pair": "", "router.topk_idx": "", "router.topk_weight": ""}
+        assert dump.set_aside.keys() == {"pair", "router.topk_idx", "router.topk_weight"}
         assert "gate.topk_idx" in dump and dump.keys().isdisjoint(dump.set_aside)
 
 
@@ -191,6 +192,5 @@ def test_transformers_generating(release):
     assert report.verdict == "pass" and recorded["step_lengths"].tolist() == [6, 1, 1]
     standard = {name for name, tap in tap_table(model.config).items() if tap.standard}
     assert {tap.tap for tap in report.taps} >= standard - {"vision_tower"}
-    assert all(
-        name.endswith(("act_fn", "rotary_emb", "forget_gate")) for name in report.unrecognised
-    )
+    unknown = recorded.keys() - tap_table(model.config).keys() - INPUTS.keys() - ALIASES.keys()
+    assert all(name.endswith(("act_fn", "rotary_emb", "forget_gate")) for name in unknown)

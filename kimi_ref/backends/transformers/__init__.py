@@ -51,7 +51,13 @@ class TransformersBackend(Backend):
         )
         media = model.config.vision is not None
         self.capabilities = Capabilities(
-            images=media, clips=media, batches=True, padding=True, steps=True, chunks=True
+            images=media,
+            clips=media,
+            batches=True,
+            padding=True,
+            steps=True,
+            chunks=True,
+            positions=True,
         )
 
     @classmethod
@@ -63,7 +69,7 @@ class TransformersBackend(Backend):
 
     @torch.no_grad()
     def run(self, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        refuse_other_inputs(self.name, inputs)
+        refuse_other_inputs(self.name, inputs, "position_ids")
         case, recorder = plan_case(self.model, inputs), Recorder(self.model)
         grids = torch.tensor(case.grids).view(-1, 3).long()
         # Whether each patch, and each media token, is of a clip.

@@ -53,10 +53,7 @@ class Dump(Mapping[str, Tensor]):
 
     @property
     def set_aside(self) -> Mapping[str, str]:
-        """The dump's own names that are not to be judged, and are not among its keys.
-
-        Each has its reason, which is "" where a name map says so.
-        """
+        """The dump's own names that are not to be judged -> the reason. They are not keys."""
         return self._set_aside
 
     def __getitem__(self, name: str) -> Tensor:

@@ -39,7 +39,7 @@ class Entry(NamedTuple):
 Entries = dict[str, Entry]
 """What one rank saved of one forward pass."""
 SetAside = dict[str, str]
-"""A dump's own names that are not to be judged -> the reason, or "" where a name map says so."""
+"""A dump's own names that are not to be judged -> the reason."""
 
 
 def put(entries: Entries, name: str, entry: Entry, hint: str = "") -> None:

@@ -20,6 +20,7 @@ from kimi_ref.weights.safetensors_io import DTYPE_NAMES
 Names = str | os.PathLike[str] | Mapping[str, Any]
 FORMAT_VERSION = 1
 MAX_WILDCARDS = 4
+BY_THE_MAP = "set aside by the name map"
 WILDCARD = re.compile(r"\*|\{([a-z]\w*)([+-]\d{1,6})?\}")
 WHOLE_NUMBERS = INPUTS.keys() - {"inputs_embeds", "pixel_values"} | ALIASES.keys()
 
@@ -145,7 +146,7 @@ class NameMap:
             rule, found = match
             terms = [_fill(term, found) for term in rule.terms] if rule.terms[1:] else [name]
             if rule.tap is None:
-                set_aside[entry.spelling] = ""
+                set_aside[entry.spelling] = BY_THE_MAP
             elif absent := [term for term in terms if term not in entries]:
                 raise InputError(f"{name}: the name map adds {absent[0]} to it, which is missing")
             elif name == terms[0]:

@@ -21,7 +21,7 @@ from kimi_ref.parity.dumps.calls import arguments, check_cache, media_inputs, mo
 from kimi_ref.parity.dumps.dump import Dump, open_dump
 from kimi_ref.parity.dumps.engines import DEFAULTS
 from kimi_ref.parity.dumps.entry import Entries, Entry, SetAside
-from kimi_ref.parity.dumps.names import NameMap, Names
+from kimi_ref.parity.dumps.names import BY_THE_MAP, NameMap, Names
 from kimi_ref.parity.dumps.steps import join_calls, join_passes
 from kimi_ref.parity.dumps.values import as_entry
 from kimi_ref.parity.dumps.writer import TraceWriter
@@ -143,7 +143,7 @@ class Recording(Dump):
         for name in names:
             selected = ":" not in name and any(self._selects(glob, name) for glob in self._taps)
             if selected and self._names.sets_aside(name):
-                self._dropped[name], self._joined = "", None
+                self._dropped[name], self._joined = BY_THE_MAP, None
 
     def _selects(self, glob: str, name: str) -> bool:
         if glob in ("standard", "all") and self._names.asks_for(name):
@@ -183,7 +183,7 @@ class Recording(Dump):
         if self._prefix and not has_tokens and "pixel_values" not in inputs:
             inputs |= _first_float(f"{self._prefix}.input", args, kwargs)
         self._keep((n, x) for n, x in inputs.items() if not self._names.sets_aside(n))
-        self._dropped |= {n: "" for n in inputs if self._names.sets_aside(n)}
+        self._dropped |= {n: BY_THE_MAP for n in inputs if self._names.sets_aside(n)}
         output = forward(*args, **kwargs)
         name = self._prefix or ("logits" if has_tokens else "output")
         for n, x in outputs(name, output, logits_as="logits"):

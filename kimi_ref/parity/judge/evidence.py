@@ -73,14 +73,14 @@ class Evidence:
         names, nearest = sorted(self.dump.keys() - self.taps.keys() - inputs), {}
         known = [*INPUTS, *self.table]
         for n, name in enumerate(names):
-            suggest = n < SUGGESTED and not name.endswith(")")  # else set aside, with the reason
+            suggest = n < SUGGESTED
             close = [k for k in known if k.endswith(f".{name}")] if suggest else []
             if suggest and not close:
                 numbers = [piece for piece in name.split(".") if piece.isdigit()][:1]
                 alike = [k for k in known if all(f".{number}." in f"{k}." for number in numbers)]
                 close = difflib.get_close_matches(name[:200], alike, 2, 0.5)
             nearest[self.dump.spelling(name)] = close[:2]
-        return nearest
+        return nearest | {f"{name} ({why})": [] for name, why in self.dump.set_aside.items()}
 
     def _nothing_to_judge(self) -> str:
         if self.taps:

@@ -71,7 +71,9 @@ def _keep(pieces: list[Tensor], value: Tensor) -> Tensor:
     return value
 
 
-def _start(model: Kimi, stages: Stages, first: int, given: Mapping[str, Tensor]) -> State | None:
+def starting_state(
+    model: Kimi, stages: Stages, first: int, given: Mapping[str, Tensor]
+) -> State | None:
     """The state before the first unit of a part, if taps among the inputs give it."""
     config, table = model.config, tap_table(model.config)
     names = state_taps(config, first, given.__contains__, own=True)
@@ -145,7 +147,7 @@ def stream_trace(
     if not wanted:
         raise InputError("nothing to trace: the taps need input_ids, or pixel_values and grid_thws")
     stages, first = Stages(case), min(tap.unit for tap in wanted)
-    state = _start(model, stages, first, dump)
+    state = starting_state(model, stages, first, dump)
     context = set() if part.whole else _context(model, part, case)
     wanted += [table[name] for name in sorted(context) if table[name] not in wanted]
     yield from case.inputs.items()
