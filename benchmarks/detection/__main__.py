@@ -1,103 +1,107 @@
-"""Plants every known mistake in every tiny release, runs honest ports, and prints the tables."""
+"""Runs faulty and honest ports past the judge, and prints Markdown tables.
+
+faults     faults that the catalogue does not list, on seeded, harsh and trained weights
+targets    five named faults that are about as small as round-off
+honest     ports with the arithmetic of GPU engines
+catalogue  every known mistake, with its diagnosis; always on the CPU
+
+An id that a table lists, such as h17, may be given in place of a suite to see that trial's report.
+"""
 
 import argparse
 import json
-from collections.abc import Callable, Sequence
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Iterator
+from concurrent.futures import Executor, ProcessPoolExecutor
 from dataclasses import asdict
 from functools import partial
-from itertools import count, islice
 from multiprocessing import get_context
-from operator import attrgetter
 from pathlib import Path
 
 import torch
 
-from benchmarks.detection.trials import (
-    MODELS,
-    MUST_SHOW,
-    Outcome,
-    faulty_trials,
-    honest_trial,
-    mistakes_of,
-)
+import kimi_ref
+from benchmarks.detection.catalogue import catalogue_jobs, print_catalogue
+from benchmarks.detection.faults import FAULTS
+from benchmarks.detection.models import TRAINED
+from benchmarks.detection.recipes import TARGETS, recipe_of
+from benchmarks.detection.runs import judged, trial
+from benchmarks.detection.tables import print_faults, print_honest, print_targets
+from benchmarks.detection.trials import Outcome
 from kimi_ref.progress import progress
 
-
-def _share(outcomes: Sequence[Outcome], test: Callable[[Outcome], object]) -> str:
-    hits = sum(map(bool, map(test, outcomes)))
-    return f"{hits:,} of {len(outcomes):,} ({hits / max(1, len(outcomes)):.1%})"
+PRINTERS = {"faults": print_faults, "targets": print_targets, "honest": print_honest}
+SUITES = (*PRINTERS, "catalogue")
 
 
-def _row(*cells: str) -> None:
-    print("|", " | ".join(cells), "|")
-
-
-def _misnamed(outcome: Outcome) -> bool:
-    return bool(outcome.diagnosis) and outcome.mistake not in outcome.diagnosis
-
-
-def print_tables(outcomes: list[Outcome]) -> None:
-    honest = [o for o in outcomes if o.mistake is None]
-    faulty = [o for o in outcomes if o.effect]
-    groups = {
-        f"Faults in {precision} that move their stage by {side} {limit:g}": [
-            o for o in faulty if o.precision == precision and o.must_show == (side == "over")
-        ]
-        for side in ("over", "under")
-        for precision, limit in MUST_SHOW.items()
-    }
-    for precision in dict.fromkeys(o.precision for o in honest):
-        groups[f"Honest runs in {precision}"] = [o for o in honest if o.precision == precision]
-    _row("Runs that are not passed", "`kimi-ref diff`", "NMSE under 0.01", "Twice the honest error")
-    _row(*["---"] * 4)
-    tests = (lambda o: o.verdict != "pass", *map(attrgetter, ("nmse_fails", "twice_honest_fails")))
-    for title, group in groups.items():
-        _row(title, *(_share(group, test) for test in tests))
-    for precision in MUST_SHOW:
-        shown = [o for o in faulty if o.precision == precision and o.must_show]
-        print(f"\n{precision}: at the right tap", _share(shown, attrgetter("located")))
-        print("  named", _share(shown, lambda o: o.mistake in o.diagnosis))
-        print("  given only other names", _share(shown, _misnamed))
-        own = [o for o in faulty if o.precision == precision]
-        for name in sorted({o.mistake or "" for o in own if o.verdict != "fail"}):
-            runs = [o for o in own if o.mistake == name]
-            largest = max(o.effect for o in runs if o.verdict != "fail")
-            hidden = _share(runs, lambda o: o.verdict != "fail")
-            print(f"  hidden: {name} in {hidden}, moving its stage by up to {largest:.1e}")
-    idle = {o.mistake for o in outcomes if o.mistake} - {o.mistake for o in faulty}
-    print("\nChanged nothing on these weights and inputs:", ", ".join(sorted(idle)) or "none")
-    if used := sorted(o.budget_used for o in honest):
-        median = used[len(used) // 2]
-        print(f"Honest runs' share of the budget: median {median:.2f}, most {used[-1]:.2f}")
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", type=int, default=5)
-    parser.add_argument("--honest", type=int, default=525, help="how many honest runs")
-    parser.add_argument("--jobs", type=int, default=2)
-    parser.add_argument("--keep", type=Path, help="a file of outcomes, to add to and resume from")
+def _arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    add = parser.add_argument
+    add("suites", nargs="*", default=SUITES, help="suites or ids; by default, every suite")
+    add("--seeds", type=int, help="draws of each fault and target (8), or of each mistake (5)")
+    add("--honest", type=int, help="how many honest runs (1,000, and 525 in the catalogue)")
+    add("--first", type=int, default=0, help="the first draw's number, to get fresh ones")
+    add("--match", default="", help="only trials whose id or description holds this text")
+    add("--no-trained", action="store_true", help="skip the models that come from the hub")
+    add("--jobs", type=int, default=2, help="worker processes")
+    add("--device", default="cpu")
+    add("--keep", type=Path, help="a file of the catalogue's outcomes, to add to and resume from")
     args = parser.parse_args()
+    for word in set(args.suites) - set(SUITES):
+        try:
+            recipe_of(word)
+        except ValueError as error:
+            parser.error(f"{error}, or one of {', '.join(SUITES)}")
+    return args
 
+
+def _ids(suite: str, args: argparse.Namespace) -> Iterator[str]:
+    draws = range(args.first, args.first + (args.seeds or 8))
+    ids = {
+        "faults": (f"f:{name}:{n}" for n in draws for name in FAULTS),
+        "targets": (f"t:{name}:{n}" for name in TARGETS for n in draws),
+        "honest": (f"h{args.first + n}" for n in range(args.honest or 1000)),
+    }
+    for trial_id in ids[suite]:
+        recipe = recipe_of(trial_id)
+        if args.match in f"{trial_id} {recipe}" and not (
+            args.no_trained and recipe.model in TRAINED
+        ):
+            yield trial_id
+
+
+def _run_catalogue(pool: Executor, args: argparse.Namespace) -> None:
     lines = args.keep.read_text().splitlines() if args.keep and args.keep.exists() else []
     outcomes = [Outcome(**json.loads(line)) for line in lines]
     done = {(o.model, o.seed, o.mistake or o.precision) for o in outcomes}
-    precisions = ("float32", "bfloat16", "float16")
-    honest = ((name, seed, p) for seed in count() for name in MODELS for p in precisions)
-    jobs = [partial(honest_trial, *job) for job in islice(honest, args.honest)]
-    mistakes = {name: mistakes_of(name) for name in MODELS}
-    for seed in range(args.seeds):
-        jobs += [partial(faulty_trials, name, seed, m) for name in MODELS for m in mistakes[name]]
+    jobs = catalogue_jobs(args.seeds or 5, 525 if args.honest is None else args.honest)
+    wanted = [job for job in jobs if job.args not in done and args.match in str(job.args)]
+    for future in progress([pool.submit(job) for job in wanted], "catalogue"):
+        found = result if isinstance(result := future.result(), list) else [result]
+        outcomes += found
+        if args.keep:
+            with args.keep.open("a") as file:
+                file.writelines(json.dumps(asdict(outcome)) + "\n" for outcome in found)
+    print_catalogue(outcomes)
+
+
+def main() -> None:
+    args = _arguments()
+    torch.set_num_threads(1)  # as in the workers, so that sums are taken in the same order
+    for trial_id in (word for word in args.suites if word not in SUITES):
+        run = trial(trial_id, args.device)
+        print(f"{trial_id}: {run.recipe}\nthe fault starts at: {run.stage}")
+        print(kimi_ref.diff(run.model, run.dump))
     with ProcessPoolExecutor(args.jobs, get_context("spawn"), torch.set_num_threads, (1,)) as pool:
-        futures = [pool.submit(job) for job in jobs if job.args not in done]
-        for future in progress(futures, "trials"):
-            found = result if isinstance(result := future.result(), list) else [result]
-            outcomes += found
-            if args.keep:
-                with args.keep.open("a") as file:
-                    file.writelines(json.dumps(asdict(outcome)) + "\n" for outcome in found)
-    print_tables(outcomes)
+        for suite, show in PRINTERS.items():
+            if suite in args.suites and (ids := list(_ids(suite, args))):
+                running = pool.map(partial(judged, device=args.device), ids)
+                show(results := list(progress(running, suite, len(ids))))
+                seconds = sum(result.seconds for result in results)
+                print(f"\n{len(ids):,} trials took {seconds:.0f} CPU-seconds.", flush=True)
+        if "catalogue" in args.suites:
+            _run_catalogue(pool, args)
 
 
 if __name__ == "__main__":

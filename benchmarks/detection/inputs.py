@@ -1,0 +1,68 @@
+"""Named kinds of input. Each fits any of the benchmark's models."""
+
+import random
+
+import torch
+from torch import Tensor
+
+from benchmarks.detection.harsh import SINK_TOKEN
+from benchmarks.detection.trained import TOKENS
+from kimi_ref.config import Config, VisionConfig
+from kimi_ref.vision.geometry import token_counts
+
+ORDINARY_TOKENS = 250  # the seeded models' special tokens come after these
+KINDS = ("prompt", "short", "batch", "long-decode", "packed", "repeated", "flat-images")
+
+
+def _media(vision: VisionConfig, flat: bool, generator: torch.Generator) -> dict[str, Tensor]:
+    """Two stills and a clip. A flat item has one colour throughout."""
+    grids = torch.tensor([[1, 4, 6], [1, 2, 2], [min(2, vision.max_frames), 2, 4]])
+    items = []
+    for patches in grids.prod(1).tolist():
+        shape = (patches, 3, vision.patch_size, vision.patch_size)
+        noise = torch.rand((1, 3, 1, 1) if flat else shape, generator=generator) * 2 - 1
+        items.append(noise.expand(shape).bfloat16().float())
+    return {"pixel_values": torch.cat(items), "grid_thws": grids}
+
+
+def inputs_of(kind: str, config: Config, seed: int, trained: bool = False) -> dict[str, Tensor]:
+    """`KINDS`, or "80-tokens": one prompt whose last three tokens are decoded."""
+    draw, generator = random.Random(seed), torch.Generator().manual_seed(seed)
+    vision, inputs = config.vision, {}
+    if vision and (trained or kind in ("batch", "flat-images")):
+        inputs = _media(vision, kind == "flat-images", generator)
+        if trained:
+            return inputs
+    batch, length, decoded = {
+        "prompt": (1, draw.choice([33, 65, 150]), 0),
+        "short": (draw.choice([1, 3]), draw.choice([1, 2, 5, 9]), 0),
+        "batch": (2, 36 if trained else 72, 3),
+        "long-decode": (1, 32, 16),
+        "packed": (1, 80, 0),
+        "repeated": (1, draw.choice([64, 256]), draw.choice([0, 3])),
+        "flat-images": (1, 24, 0),
+        "80-tokens": (1, 80, 3),
+    }[kind]
+    if trained:
+        length = min(length, TOKENS)
+        ids = torch.arange(length).repeat(batch, 1)
+    else:
+        ids = torch.randint(1, ORDINARY_TOKENS, (batch, length), generator=generator)
+        ids[:, 0] = SINK_TOKEN
+    if kind == "repeated":
+        ids[:, draw.choice([0, 1]) :] = int(ids[0, draw.randrange(1, length)])
+    if inputs:
+        start = 2
+        for count in token_counts(inputs["grid_thws"], vision):
+            ids[0, start : start + count] = config.media_token_id
+            start += count + 1
+    if kind == "batch":  # the second request is padded on the left
+        ids[1] = ids[1].roll(length // 3)
+        inputs["attention_mask"] = (
+            torch.arange(length) >= torch.tensor([[0], [length // 3]])
+        ).long()
+    if kind == "packed":
+        inputs["cu_seqlens"] = torch.tensor([0, length - 13, length - 12, length])
+    if decoded:
+        inputs["step_lengths"] = torch.tensor([length - decoded] + [1] * decoded)
+    return inputs | {"input_ids": ids}

@@ -1,0 +1,123 @@
+"""What each trial consists of. An id alone decides it.
+
+h17                  honest run 17
+f:moe-one-expert:3   the fourth draw of a fault
+t:one-head:0         the first seed of a target
+"""
+
+import random
+from dataclasses import dataclass, replace
+
+from benchmarks.detection.engines import ARITHMETIC
+from benchmarks.detection.faults import FAULTS
+from benchmarks.detection.harsh import EDITS, KDA_EDITS
+from benchmarks.detection.inputs import KINDS
+from benchmarks.detection.models import MANY_HEADS, SEEDED, SMOLLM2, TRAINED, WITH_KDA, WITH_TOWER
+
+PRECISIONS = ("bfloat16", "bfloat16", "float16", "float32")
+FULL_TAPS, SPARSE_TAPS = ("standard", "all"), ("layers", "some", "logits")
+SIZES = (0.1, 0.3, 0.05, 1.0, 0.02)  # of a fault: how far its gain is from 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe:
+    model: str
+    edits: tuple[str, ...] = ()
+    seed: int = 0
+    precision: str = "bfloat16"
+    arithmetic: tuple[str, ...] = ()
+    inputs: str = "batch"
+    taps: str = "standard"
+    fault: str | None = None
+    gain: float = 1.0
+
+    @property
+    def weights(self) -> str:
+        return "trained" if self.model in TRAINED else "harsh" if self.edits else "seeded"
+
+    def __str__(self) -> str:
+        gain = f", gain {self.gain:g}" if self.gain != 1 else ""
+        return (
+            f"{' + '.join([self.model, *self.edits])}, {self.precision}, {self.inputs} inputs, "
+            f"{self.taps} taps{gain}; {' '.join(self.arithmetic) or 'plain arithmetic'}"
+        )
+
+
+_many_heads = Recipe(model=MANY_HEADS, inputs="80-tokens")
+TARGETS = {
+    "one-head": replace(_many_heads, fault="mla-one-head", gain=0.95),
+    "one-expert": replace(_many_heads, fault="moe-one-expert", gain=1.05),
+    "softmax-scale": replace(_many_heads, fault="mla-softmax-scale", gain=1.02),
+    "decode-steps": replace(_many_heads, fault="mla-decode-steps", gain=1.03),
+    "smollm2-head": replace(_many_heads, model=SMOLLM2[1], fault="mla-one-head", gain=0.9),
+}
+
+
+def _arithmetic(draw: random.Random) -> tuple[str, ...]:
+    share = draw.choice([0.25, 0.5, 0.8])
+    return tuple(name for name in ARITHMETIC if draw.random() < share) or ("flash-attention",)
+
+
+def _edits(model: str, draw: random.Random) -> tuple[str, ...]:
+    fitting = [edit for edit in EDITS if edit not in KDA_EDITS or model in WITH_KDA]
+    return () if model in TRAINED else tuple(draw.sample(fitting, draw.choice([0, 1, 1, 1, 2, 3])))
+
+
+def _honest(number: int) -> Recipe:
+    """Of every 50: two with split sums on outlying channels, two on SmolLM2 and one on SigLIP."""
+    draw = random.Random(f"honest {number}")
+    trained = {11: SMOLLM2[0], 36: SMOLLM2[1], 49: "siglip"}
+    model = trained.get(number % 50) or draw.choice(SEEDED)
+    has_tower = model in WITH_TOWER or model == "siglip"
+    kinds = [kind for kind in KINDS if has_tower or kind != "flat-images"]
+    recipe = Recipe(
+        model=model,
+        edits=_edits(model, draw),
+        seed=number,
+        precision=draw.choice(PRECISIONS),
+        arithmetic=_arithmetic(draw),
+        inputs=draw.choice(["batch", "flat-images"] if model == "siglip" else kinds),
+        taps=draw.choice([*FULL_TAPS, *FULL_TAPS, "standard", "standard", *SPARSE_TAPS]),
+    )
+    if number % 25 == 0:
+        split = {"edits": ("outlying-channels",), "arithmetic": ("all-reduce",)}
+        return replace(recipe, **split, precision="bfloat16", taps="standard")
+    return recipe
+
+
+def _faulty(name: str, number: int) -> Recipe:
+    """Of every eight draws, the last is on trained weights, where they have the mechanism."""
+    draw, fault = random.Random(f"{name} {number}"), FAULTS[name]
+    if fault.place in ("tower attention", "tower mlp", "patches", "projector"):
+        seeded, trained = WITH_TOWER, ("siglip",)
+    else:
+        seeded = WITH_KDA if fault.place == "kda" else SEEDED
+        trained = seeded if fault.place in ("kda", "moe") else SMOLLM2
+    model = draw.choice(trained if number % 8 == 7 else seeded)
+    return Recipe(
+        model=model,
+        edits=_edits(model, draw),
+        seed=draw.randrange(10**6),
+        precision=draw.choice([*PRECISIONS, "bfloat16", "bfloat16"]),
+        arithmetic=_arithmetic(draw),
+        fault=name,
+        gain=1 + draw.choice([-1, 1]) * SIZES[number % len(SIZES)] if fault.sized else 1.0,
+    )
+
+
+def _target(name: str, seed: int) -> Recipe:
+    """Even seeds have the golden model's own arithmetic, and odd ones an engine's."""
+    arithmetic = _arithmetic(random.Random(f"{name} {seed}")) if seed % 2 else ()
+    recipe = replace(TARGETS[name], seed=seed, arithmetic=arithmetic)
+    return replace(recipe, model=SMOLLM2[seed // 2 % 2]) if recipe.model in SMOLLM2 else recipe
+
+
+def recipe_of(trial_id: str) -> Recipe:
+    match trial_id.split(":"):
+        case ["f", name, number] if name in FAULTS and number.isdigit():
+            return _faulty(name, int(number))
+        case ["t", name, number] if name in TARGETS and number.isdigit():
+            return _target(name, int(number))
+        case [word] if word.startswith("h") and word[1:].isdigit():
+            return _honest(int(word[1:]))
+    raise ValueError(f"{trial_id}: expected an id like h17, f:moe-one-expert:3 or t:one-head:0")
