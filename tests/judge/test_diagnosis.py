@@ -14,7 +14,7 @@ from benchmarks.detection.trials import (
 )
 from kimi_ref.parity.mistakes import MISTAKES, plant
 from kimi_ref.parity.surgery.copies import copy_of
-from kimi_ref.parity.surgery.edits import change_arguments, change_output
+from kimi_ref.parity.surgery.edits import change_arguments, change_input, change_output
 from tests.judge.runs import ids, model, only
 
 # Bugs of public ports, by their number in docs/port-bugs.md.
@@ -156,7 +156,7 @@ def _zero_head(x):
             lambda m: change_output(m, lambda x: x.index_fill(2, torch.arange(8, 40), 1)),
             "channels 8-39",
         ),
-        (lambda m: change_arguments(m.o_proj, _zero_head), "head 1 of 3"),
+        (lambda m: change_input(m.o_proj, _zero_head), "head 1 of 3"),
     ],
 )
 def test_an_unknown_fault_is_described_and_not_misnamed(fault, words, precision):
@@ -170,7 +170,7 @@ def test_an_unknown_fault_is_described_and_not_misnamed(fault, words, precision)
 def test_state_left_in_a_recycled_slot_fails_from_the_first_token():
     port = copy_of(model("kimi-linear", "bfloat16"))
     stale = torch.randn(1, 3, 24, 24, generator=torch.Generator().manual_seed(0))
-    change_arguments(port.decoder.layers[0].self_attn.core, *[None] * 5, lambda _: stale)
+    change_arguments(port.decoder.layers[0].self_attn.core, state=lambda _: stale)
     report = kimi_ref.diff(model("kimi-linear"), kimi_ref.trace(port, input_ids=ids(1)))
     assert report.first_failure == "model.layers.0.self_attn"
 

@@ -1,4 +1,6 @@
+import copy
 import math
+import pickle
 import re
 from dataclasses import replace
 
@@ -147,3 +149,74 @@ def test_gradients_flow_through_streamed_weights():
     models = both_ways("kimi-k3-tiny")
     gradients = [torch.autograd.grad(m(inputs_embeds=x).logits.sum(), x)[0] for m in models]
     torch.testing.assert_close(*gradients, rtol=1e-12, atol=1e-12)
+
+
+def _assign_data(weight):
+    weight.data = torch.zeros(1)
+
+
+def _assign_items(weight):
+    weight[0] = 0
+
+
+def _multiply(weight):
+    weight *= 2
+
+
+def _in_inference_mode(weight):
+    with torch.inference_mode():
+        weight.zero_()
+
+
+IN_PLACE = {
+    "mul_": lambda w: w.mul_(2),
+    "data": lambda w: w.data.zero_(),
+    "data =": _assign_data,
+    "[] =": _assign_items,
+    "view": lambda w: w[1].detach()[:2].fill_(0),
+    "init.zeros_": nn.init.zeros_,
+    "init.normal_": nn.init.normal_,
+    "inference mode": _in_inference_mode,
+}
+ON_MATRICES = {
+    "*=": _multiply,
+    "chunk": lambda w: w.chunk(2)[1].zero_(),
+    "T": lambda w: w.T.add_(1),
+    "out": lambda w: torch.neg(w, out=w),
+    "inplace": lambda w: F.relu(w, inplace=True),
+    "foreach": lambda w: torch._foreach_zero_([w]),
+    "xavier": nn.init.xavier_uniform_,
+}
+
+
+@pytest.mark.parametrize("edit", IN_PLACE | ON_MATRICES)
+def test_an_edit_in_place_is_refused_and_not_lost(edit):
+    streamed = kimi_ref.load("kimi-k3-tiny", on_demand=True)
+    stack = streamed.get_submodule(EXPERTS).up_proj
+    for weight in (streamed.head.weight, stack[2], *[stack] * (edit in IN_PLACE)):
+        with pytest.raises(kimi_ref.InputError, match="on demand"):
+            (IN_PLACE | ON_MATRICES)[edit](weight)
+
+
+def test_what_is_computed_from_a_streamed_weight_is_an_ordinary_tensor():
+    weight = kimi_ref.load("kimi-k2-tiny", on_demand=True).head.weight
+    saved = pickle.loads(pickle.dumps(weight))
+    for result in (weight.clone(), weight + 0, weight.float(), copy.deepcopy(weight), saved):
+        assert type(result) is torch.Tensor and not result.zero_().any()
+    with pytest.raises(ValueError, match="read-only"):
+        weight.numpy()[0] = 0
+    assert weight.any()
+
+
+def test_a_weight_that_is_held_or_loaded_keeps_its_edits():
+    streamed, held = both_ways("kimi-k3-tiny")
+    before = held(IDS).logits
+    streamed.get_submodule(EXPERTS).hold("down_proj")
+    streamed.head.weight = nn.Parameter(streamed.head.weight, requires_grad=False)
+    loaded = {name: -w for name, w in held.state_dict().items() if name.endswith("up_proj")}
+    for model in (streamed, held):
+        model.get_submodule(EXPERTS).down_proj[:4] = 0
+        model.head.weight.mul_(2)
+        assert not model.load_state_dict(loaded, strict=False).unexpected_keys
+    assert torch.equal(streamed.float()(IDS).logits, held.float()(IDS).logits)
+    assert not torch.allclose(held(IDS).logits.double(), 2 * before, atol=1e-2)

@@ -16,13 +16,13 @@ from kimi_ref.parity.mistakes import (  # noqa: F401  (importing them fills the 
     tower,
 )
 from kimi_ref.parity.mistakes.catalogue import MISTAKES, Mistake
-from kimi_ref.parity.surgery.copies import copy_of
+from kimi_ref.parity.surgery.copies import independent_copy
 
 __all__ = ["MISTAKES", "Mistake", "plant"]
 
 
 def plant(model: Kimi, name: str, at: str = "", value: float | None = None) -> Kimi:
-    """A copy of the model that makes a known mistake. The two share their weights.
+    """A copy of the model that makes a known mistake. The two share nothing.
 
     Args:
         at: make it only in this module and below, such as "model.layers.2".
@@ -30,7 +30,7 @@ def plant(model: Kimi, name: str, at: str = "", value: float | None = None) -> K
     """
     if name not in MISTAKES:
         raise InputError(f"{name}: no such mistake; see kimi_ref.parity.mistakes.MISTAKES")
-    faulty, mistake = copy_of(model), MISTAKES[name]
+    faulty, mistake = independent_copy(model), MISTAKES[name]
     sites = mistake.sites(faulty, "", model.config)
     sites = [site for site in sites if not at or f"{site.path}.".startswith(f"{at}.")]
     if not sites:

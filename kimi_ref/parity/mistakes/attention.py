@@ -13,11 +13,12 @@ from kimi_ref.common.precision import upcast
 from kimi_ref.parity.mistakes.catalogue import Constant, Site, mistake
 from kimi_ref.parity.mistakes.steps import step_starts
 from kimi_ref.parity.surgery.edits import (
+    Call,
     change_arguments,
     change_use,
+    intercept,
     replace_forward,
     watch_arguments,
-    wrap,
 )
 from kimi_ref.text.layout import Layout
 from kimi_ref.text.mla import MLA
@@ -53,7 +54,7 @@ def mla_scale_from_latent_width(site: Site) -> None:
 @mistake(
     MLA,
     "Scale MLA's scores by {right}; the backend's scale is {value}.",
-    constant=Constant(lambda site: site.module.scale, (0.8,), relative=True),
+    constant=Constant(lambda site: site.module.scale, (0.8,), relative=True, bounds=(1 / 32, 32)),
 )
 def mla_softmax_scale(site: Site, value: float) -> None:
     site.module.scale = value
@@ -89,7 +90,7 @@ def mla_keys_then_values(site: Site) -> None:
 @mistake(MLA, "Count the shared key's channels in the scores, rotated or not.", when=_has_rope_part)
 def mla_shared_key_dropped(site: Site) -> None:
     keep = -site.module.config.rope_dim
-    change_arguments(site.module.core, lambda q: F.pad(q[..., :keep], (0, -keep)))
+    change_arguments(site.module.core, q=lambda q: F.pad(q[..., :keep], (0, -keep)))
 
 
 def _gated(site: Site) -> bool:
@@ -107,21 +108,26 @@ def mla_gate_silu(site: Site) -> None:
 
 
 def _mask(site: Site, edit: Callable[..., Tensor]) -> None:
-    """`edit(mask, layout, query, key, start)` gets places: [t, 1], [S], and each query's step's."""
+    """Replace the mask [B, t, S] by `edit(mask, layout, query, key, start)`.
+
+    The last three are token indices: of the queries [t, 1], of the keys [S], and of the first
+    token in each query's step [t, 1]. A query that would see nothing keeps its own mask.
+    """
     arguments = watch_arguments(site.module)
 
-    def core(attend: Any, q: Tensor, k: Tensor, v: Tensor, scale: float, visible: Visible) -> Any:
+    def core(call: Call) -> Any:
+        q, k = call.q, call.k
         key, cached = torch.arange(k.shape[1], device=k.device), k.shape[1] - q.shape[1]
         start = step_starts(site, q, cached)
 
         def edited(rows: slice) -> Tensor:
-            mask = visible(rows)
-            new = edit(mask, arguments[1], key[cached:][rows, None], key, start[rows, None])
+            mask = call.visible(rows)
+            new = edit(mask, arguments.layout, key[cached:][rows, None], key, start[rows, None])
             return torch.where(new.any(-1, keepdim=True), new, mask)
 
-        return attend(q, k, v, scale, edited)
+        return call(visible=edited)
 
-    wrap(site.module.core, core)
+    intercept(site.module.core, core)
 
 
 @mistake(MLA, "Mask later tokens: attention is not causal in the backend.")

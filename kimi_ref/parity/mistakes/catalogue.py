@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from torch import nn
@@ -10,6 +10,10 @@ from torch import nn
 from kimi_ref.config import Config
 
 Need = Literal["steps", "padding", "packing"]
+# From no eps at all to bfloat16's machine epsilon, which ports take for torch's default.
+EPS_BOUNDS = (0.0, 2**-7 * 1.05)
+# A factor too many or too few: a count of ranks, a routed scale, the root of a width.
+GAIN_BOUNDS = (1 / 256, 256.0)
 
 
 class Site(NamedTuple):
@@ -28,8 +32,15 @@ class Constant:
 
     right: Callable[[Site], float | None]  # None: there should be no such number
     tries: Sequence[float]  # values seen in ports; the first that is wrong is the one planted
-    relative: bool = False  # `tries` are multiples of the right value
+    relative: bool = False  # `tries` and `bounds` are multiples of the right value
     fitted: bool = True  # false if only `tries` make sense
+    bounds: tuple[float, float] = field(kw_only=True)  # the least and the most that is plausible
+
+    def plausible(self, site: Site, value: float) -> bool:
+        """Whether a port could really hold this value. A fit will find one for many a fault."""
+        unit = (self.right(site) or 1) if self.relative else 1
+        low, high = self.bounds
+        return low * unit <= value <= high * unit
 
     def wrong_values(self, site: Site) -> list[float]:
         right = self.right(site)

@@ -1,7 +1,5 @@
 """Mistakes in the activation of the gated MLPs: dense, shared and routed."""
 
-from typing import Any
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -9,10 +7,11 @@ from torch import Tensor
 from kimi_ref.common.op import Op
 from kimi_ref.common.precision import upcast
 from kimi_ref.parity.mistakes.catalogue import Constant, Site, mistake
-from kimi_ref.parity.surgery.edits import replace_forward, wrap
+from kimi_ref.parity.surgery.edits import Call, intercept, replace_forward
 from kimi_ref.text.mlp import situ, swiglu
 
 GATING = r"layers\..*(mlp|experts)\.activation$"
+CAP_BOUNDS = (0.5, 200.0)
 
 
 def _is_situ(site: Site) -> bool:
@@ -25,7 +24,7 @@ def _has_up_cap(site: Site) -> bool:
 
 @mistake(Op, "Swap gate and up back: w1 is the gate, w3 is up.", path=GATING)
 def gate_and_up_swapped(site: Site) -> None:
-    wrap(site.module, lambda activation, gate, up: activation(up, gate))
+    intercept(site.module, lambda call: call(gate=call.up, up=call.gate))
 
 
 @mistake(Op, "Gate with SiLU, not GELU.", path=GATING, when=lambda site: not _is_situ(site))
@@ -51,13 +50,13 @@ def situ_caps_swapped(site: Site) -> None:
 
 @mistake(Op, "Take SiTU's sigmoid of the gate before it is capped.", path=GATING, when=_is_situ)
 def situ_sigmoid_of_capped_gate(site: Site) -> None:
-    def activation(right: Any, gate: Tensor, up: Tensor) -> Tensor:
-        a, cap = upcast(gate), site.module.constants["gate_cap"]
+    def activation(call: Call) -> Tensor:
+        a, cap = upcast(call.gate), site.module.constants["gate_cap"]
         capped = cap * torch.tanh(a / cap)
         ratio = (F.logsigmoid(capped) - F.logsigmoid(a).clamp(min=-80)).exp()
-        return (right(a, upcast(up)) * ratio).to(gate.dtype)
+        return (call(gate=a, up=upcast(call.up)) * ratio).to(call.gate.dtype)
 
-    wrap(site.module, activation)
+    intercept(site.module, activation)
 
 
 @mistake(
@@ -65,7 +64,9 @@ def situ_sigmoid_of_capped_gate(site: Site) -> None:
     "Cap SiTU's gate at {right}; the backend's cap is {value}.",
     path=GATING,
     when=_is_situ,
-    constant=Constant(lambda site: site.module.constants["gate_cap"], (1.0, 7.0)),
+    constant=Constant(
+        lambda site: site.module.constants["gate_cap"], (1.0, 7.0), bounds=CAP_BOUNDS
+    ),
 )
 def situ_gate_cap(site: Site, value: float) -> None:
     site.module.constants["gate_cap"] = value
@@ -76,7 +77,7 @@ def situ_gate_cap(site: Site, value: float) -> None:
     "Cap SiTU's up branch at {right}; the backend's cap is {value}.",
     path=GATING,
     when=_has_up_cap,
-    constant=Constant(lambda site: site.module.constants["up_cap"], (7.0, 50.0)),
+    constant=Constant(lambda site: site.module.constants["up_cap"], (7.0, 50.0), bounds=CAP_BOUNDS),
 )
 def situ_up_cap(site: Site, value: float) -> None:
     site.module.constants["up_cap"] = value

@@ -36,7 +36,7 @@ def _linear_scores(q: Tensor, keys: Tensor, weights: Tensor) -> Tensor:
 @mistake(MLA, "Attend only to the keys that the indexer keeps.", when=lambda s: s.module.indexer)
 def indexer_ignored(site: Site) -> None:
     arguments = watch_arguments(site.module.indexer)
-    change_arguments(site.module.core, None, None, None, None, lambda _: arguments[2])
+    change_arguments(site.module.core, visible=lambda _: arguments.visible)
 
 
 @mistake(Indexer, "Apply ReLU to each head's index score before weighing the heads.")
@@ -51,17 +51,17 @@ def indexer_relu_after_sum(site: Site) -> None:
 
 @mistake(Indexer, "Weigh the index heads by weights_proj x.")
 def indexer_head_weights_dropped(site: Site) -> None:
-    change_arguments(site.module.choose, None, None, torch.ones_like)
+    change_arguments(site.module.choose, head_weights=torch.ones_like)
 
 
 @mistake(Indexer, "Use the head weights as they are; they may be negative.")
 def indexer_head_weights_softmax(site: Site) -> None:
-    change_arguments(site.module.choose, None, None, lambda w: upcast(w).softmax(-1))
+    change_arguments(site.module.choose, head_weights=lambda w: upcast(w).softmax(-1))
 
 
 @mistake(Indexer, "View wq_b's output as [heads, width], head-major.")
 def indexer_query_width_major(site: Site) -> None:
-    change_arguments(site.module.choose, lambda q: q.flatten(2).unflatten(2, (-1, q.shape[2])).mT)
+    change_arguments(site.module.choose, q=lambda q: q.flatten(2).unflatten(2, (-1, q.shape[2])).mT)
 
 
 @mistake(Indexer, "Keep the keys with the best scores; nothing, not the first token, is forced.")

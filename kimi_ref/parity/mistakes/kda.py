@@ -9,10 +9,16 @@ from torch import Tensor
 
 from kimi_ref.common.norm import rms_norm
 from kimi_ref.common.precision import upcast
-from kimi_ref.parity.mistakes.catalogue import Constant, Site, mistake
-from kimi_ref.parity.surgery.edits import change_arguments, change_output, replace_forward, wrap
+from kimi_ref.parity.mistakes.catalogue import EPS_BOUNDS, Constant, Site, mistake
+from kimi_ref.parity.mistakes.kda_calls import Result, Tokens, first_state, replace_core
+from kimi_ref.parity.surgery.edits import (
+    Call,
+    change_arguments,
+    change_output,
+    intercept,
+    replace_forward,
+)
 from kimi_ref.text.kda import KDA, GatedRMSNorm, ShortConv, kda_log_decay
-from kimi_ref.text.layout import each_sequence
 
 
 def _bound(site: Site) -> Any:
@@ -22,10 +28,11 @@ def _bound(site: Site) -> Any:
 def _per_channel(site: Site, wrong: Callable[[Tensor, Tensor], Tensor]) -> None:
     """`wrong(a_log [H], f)` gives an A_log for each of the H * K channels."""
 
-    def decay(right: Any, f: Tensor, a_log: Tensor, dt_bias: Tensor) -> Tensor:
-        return right(f.flatten(-2)[..., None], wrong(a_log, f), dt_bias).view(f.shape)
+    def decay(call: Call) -> Tensor:
+        one_head_each = call.f.flatten(-2)[..., None]
+        return call(f=one_head_each, a_log=wrong(call.a_log, call.f)).view(call.f.shape)
 
-    wrap(site.module.decay, decay)
+    intercept(site.module.decay, decay)
 
 
 @mistake(KDA, "Index A_log by head: past the head count, its entries are only padding.")
@@ -35,17 +42,20 @@ def kda_a_log_per_channel(site: Site) -> None:
 
 @mistake(KDA, "Load A_log; the backend's is zero.")
 def kda_a_log_not_loaded(site: Site) -> None:
-    change_arguments(site.module.decay, None, torch.zeros_like)
+    change_arguments(site.module.decay, a_log=torch.zeros_like)
 
 
 @mistake(KDA, "Add dt_bias before the decay's activation.")
 def kda_dt_bias_dropped(site: Site) -> None:
-    change_arguments(site.module.decay, None, None, torch.zeros_like)
+    change_arguments(site.module.decay, dt_bias=torch.zeros_like)
 
 
 @mistake(KDA, "The log-decay is bound * sigmoid(A z), not a softplus clamped there.", when=_bound)
 def kda_decay_clamped_softplus(site: Site) -> None:
-    replace_forward(site.module.decay, lambda *args: kda_log_decay(*args).clamp(min=_bound(site)))
+    def decay(call: Call) -> Tensor:
+        return kda_log_decay(call.f, call.a_log, call.dt_bias).clamp(min=_bound(site))
+
+    intercept(site.module.decay, decay)
 
 
 @mistake(KDA, "Read gate_lower_bound: the log-decay is bound * sigmoid(A z).", when=_bound)
@@ -57,7 +67,7 @@ def kda_decay_unbounded(site: Site) -> None:
     KDA,
     "Bound the log-decay at -{right}; the backend's bound is -{value}.",
     when=_bound,
-    constant=Constant(lambda site: -_bound(site), (0.5,), relative=True),
+    constant=Constant(lambda site: -_bound(site), (0.5,), relative=True, bounds=(0.1, 10)),
 )
 def kda_decay_bound(site: Site, value: float) -> None:
     site.module.decay.constants["lower_bound"] = -value
@@ -82,7 +92,7 @@ def kda_l2_eps_on_mean(site: Site) -> None:
     KDA,
     "Use an eps of {right} in the L2 norm of q and k, "
     "or match the backend with --set l2_eps={value}.",
-    constant=Constant(lambda site: site.module.config.l2_eps, (1e-5, 1e-6)),
+    constant=Constant(lambda site: site.module.config.l2_eps, (1e-5, 1e-6), bounds=EPS_BOUNDS),
 )
 def kda_l2_eps(site: Site, value: float) -> None:
     site.module.q_norm.constants["eps"] = site.module.k_norm.constants["eps"] = value
@@ -96,12 +106,12 @@ def kda_l2_norm_dropped(site: Site) -> None:
 
 @mistake(KDA, "Scale q by head width^-1/2; the output norm hides all but its effect on eps.")
 def kda_query_scale_dropped(site: Site) -> None:
-    change_arguments(site.module.core, lambda q: q * q.shape[-1] ** 0.5)
+    change_arguments(site.module.core, q=lambda q: q * q.shape[-1] ** 0.5)
 
 
 @mistake(KDA, "Swap q and k back.")
 def kda_query_and_key_swapped(site: Site) -> None:
-    wrap(site.module.core, lambda core, q, k, *rest: core(k, q, *rest))
+    intercept(site.module.core, lambda call: call(q=call.k, k=call.q))
 
 
 @mistake(KDA, "Write with strength beta = sigmoid(b_proj x), not with strength 1.")
@@ -112,7 +122,7 @@ def kda_beta_dropped(site: Site) -> None:
 @mistake(
     KDA,
     "Beta is a plain sigmoid; the backend's is {value} times it.",
-    constant=Constant(lambda site: 1.0, (2.0,)),
+    constant=Constant(lambda site: 1.0, (2.0,), bounds=(0.25, 4)),
 )
 def kda_beta_scale(site: Site, value: float) -> None:
     change_output(site.module.beta, lambda beta: beta * value)
@@ -124,13 +134,10 @@ def _rule(site: Site, step: Callable[..., tuple[Tensor, Tensor]]) -> None:
     `write(s)` is what the delta rule adds after looking the key up in s.
     """
 
-    def core(*inputs: Any) -> tuple[Tensor, Tensor]:
-        *sequence, state, packing = inputs
-        if packing is not None:
-            return each_sequence(lambda *one: core(*one, None), tuple(sequence), state, packing)
-        q, k, v, log_decay, beta = map(upcast, sequence)
-        state = k.new_zeros(len(k), *k.shape[2:], v.shape[-1]) if state is None else state
-        out = []
+    def recurrence(tokens: Tokens, state: Tensor | None) -> Result:
+        q, k, v, log_decay, beta = map(upcast, tokens)
+        state = first_state(tokens, state)
+        out = [v[:, :0]]
         for t in range(q.shape[1]):
 
             def write(s: Tensor, t: int = t) -> Tensor:
@@ -139,9 +146,9 @@ def _rule(site: Site, step: Callable[..., tuple[Tensor, Tensor]]) -> None:
 
             read, state = step(state, log_decay[:, t, :, :, None].exp(), write)
             out.append((q[:, t, :, None] @ read).transpose(1, 2) * q.shape[-1] ** -0.5)
-        return torch.cat(out, dim=1).to(sequence[2].dtype), state
+        return torch.cat(out, dim=1).to(tokens.v.dtype), state
 
-    replace_forward(site.module.core, core)
+    replace_core(site, lambda _, tokens, state: recurrence(tokens, state))
 
 
 @mistake(KDA, "Write v minus what the state already returns for k, not v itself.")
@@ -166,7 +173,7 @@ def kda_read_before_write(site: Site) -> None:
 
 @mistake(ShortConv, "The convolution's last tap is on the current token; reverse the kernel.")
 def conv_taps_reversed(site: Site) -> None:
-    change_arguments(site.module.conv, None, lambda weight: weight.flip(-1))
+    change_arguments(site.module.conv, weight=lambda weight: weight.flip(-1))
 
 
 @mistake(ShortConv, "Apply SiLU after the short convolution.")

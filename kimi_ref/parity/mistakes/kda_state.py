@@ -1,61 +1,46 @@
 """Mistakes in what KDA carries between chunks, steps and sequences."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from kimi_ref.parity.mistakes.catalogue import Constant, Site, mistake
+from kimi_ref.parity.mistakes.kda_calls import (
+    Result,
+    Rule,
+    Tokens,
+    chunks_of,
+    replace_core,
+    right_rule,
+)
 from kimi_ref.parity.mistakes.steps import steps_within
-from kimi_ref.parity.surgery.edits import change_arguments, wrap
+from kimi_ref.parity.surgery.edits import Call, change_arguments, intercept
 from kimi_ref.text.kda import KDA, ShortConv
-from kimi_ref.text.layout import Layout, each_sequence, sequence_slices
+from kimi_ref.text.layout import Layout, sequence_slices
 
 Alter = Callable[[Tensor], Tensor]
-CHUNK = Constant(lambda site: None, (64, 32, 16, 128, 256, 8), fitted=False)
-
-
-def _in_pieces(
-    run: Callable[..., tuple[Tensor, Tensor]],
-    inputs: Sequence[Tensor],
-    state: Any,
-    pieces: Sequence[slice],
-    alter: Alter,
-    on_entry: bool = True,
-) -> tuple[Tensor, Tensor]:
-    """Call `run(*inputs, state)` on each piece, altering the state that it is handed."""
-    outputs: list[Tensor] = []
-    for rows in pieces:
-        state = alter(state) if state is not None and (outputs or on_entry) else state
-        out, state = run(*(x[:, rows] for x in inputs), state)
-        outputs.append(out)
-    return torch.cat(outputs, dim=1), state
+CHUNK = Constant(lambda site: None, (64, 32, 16, 128, 256, 8), fitted=False, bounds=(1, 8192))
 
 
 def _between_chunks(site: Site, size: float, alter: Alter) -> None:
-    def core(right: Any, *args: Any) -> tuple[Tensor, Tensor]:
-        def chunks(*one: Any) -> tuple[Tensor, Tensor]:
-            pieces = [slice(n, n + int(size)) for n in range(0, max(1, one[0].shape[1]), int(size))]
-            return _in_pieces(right, one[:5], one[5], pieces, alter, on_entry=False)
+    def chunked(rule: Rule, tokens: Tokens, state: Tensor | None) -> Result:
+        first, *later = chunks_of(tokens, int(size))
+        results = [rule(first, state)]
+        for chunk in later:
+            _, carried = results[-1]
+            results.append(rule(chunk, alter(carried)))
+        outputs, states = zip(*results, strict=True)
+        return torch.cat(outputs, dim=1), states[-1]
 
-        def steps(*one: Any) -> tuple[Tensor, Tensor]:
-            return _in_pieces(
-                chunks, one[:5], one[5], steps_within(site, one[0].shape[1]), torch.clone
-            )
-
-        return steps(*args) if args[6] is None else each_sequence(chunks, args[:5], *args[5:])
-
-    wrap(site.module.core, core)
+    replace_core(site, chunked)
 
 
 def _between_steps(site: Site, alter: Alter) -> None:
-    def core(right: Any, *args: Any) -> tuple[Tensor, Tensor]:
-        if args[6] is not None:
-            return right(*args)
-        return _in_pieces(right, args[:5], args[5], steps_within(site, args[0].shape[1]), alter)
+    def step(rule: Rule, tokens: Tokens, state: Tensor | None) -> Result:
+        return rule(tokens, None if state is None else alter(state))
 
-    wrap(site.module.core, core)
+    replace_core(site, step)
 
 
 @mistake(KDA, "Carry KDA's state across chunks; it is lost every {value} tokens.", constant=CHUNK)
@@ -84,18 +69,18 @@ def kda_state_transposed_between_steps(site: Site) -> None:
 
 @mistake(KDA, "Start each packed sequence from its own state.", needs="packing")
 def kda_state_leaks_across_sequences(site: Site) -> None:
-    def core(right: Any, *args: Any) -> tuple[Tensor, Tensor]:
-        if args[6] is None:
-            return right(*args)
-        outputs: list[Tensor] = []
-        states: list[Any] = [None]
-        for rows in sequence_slices(args[6], *args[0].shape[:2]):
-            out, state = right(*(x[:, rows] for x in args[:5]), states[-1])
+    def core(call: Call) -> Result:
+        if call.cu_seqlens is None:
+            return call()
+        tokens, state = Tokens.of(call), None
+        outputs, states = [], []
+        for rows in sequence_slices(call.cu_seqlens, 1, tokens.length):
+            out, state = right_rule(call)(tokens.at(rows), state)
             outputs.append(out)
             states.append(state)
-        return torch.cat(outputs, dim=1), torch.cat(states[1:])
+        return torch.cat(outputs, dim=1), torch.cat(states)
 
-    wrap(site.module.core, core)
+    intercept(site.module.core, core)
 
 
 @mistake(KDA, "Keep padding out of KDA's state and convolution history.", needs="padding")
@@ -103,17 +88,19 @@ def kda_padding_enters_state(site: Site) -> None:
     def all_real(layout: Layout) -> Layout:
         return layout._replace(sequences=layout.sequences.clamp(min=0))
 
-    change_arguments(site.module, None, all_real)
+    change_arguments(site.module, layout=all_real)
 
 
 def _history_between_steps(site: Site, alter: Alter) -> None:
-    def conv(right: Any, x: Tensor, weight: Tensor, past: Any, real: Tensor, packing: Any) -> Any:
-        def one(x: Tensor, real: Tensor, past: Tensor | None) -> Any:
-            return right(x, weight, past, real, packing)
+    def conv(call: Call) -> Result:
+        outputs, history = [], call.history
+        for rows in steps_within(site, call.x.shape[1]):
+            history = None if history is None else alter(history)
+            out, history = call(x=call.x[:, rows], real=call.real[:, rows], history=history)
+            outputs.append(out)
+        return torch.cat(outputs, dim=1), history
 
-        return _in_pieces(one, (x, real), past, steps_within(site, x.shape[1]), alter)
-
-    wrap(site.module.conv, conv)
+    intercept(site.module.conv, conv)
 
 
 @mistake(ShortConv, "Carry the convolution's last inputs into the next step.", needs="steps")
@@ -133,12 +120,15 @@ def conv_history_of_first_sequence(site: Site) -> None:
 
 @mistake(ShortConv, "Step over padding in the convolution.", needs="padding")
 def conv_sees_padding(site: Site) -> None:
-    change_arguments(site.module.conv, None, None, None, torch.ones_like)
+    change_arguments(site.module.conv, real=torch.ones_like)
 
 
 @mistake(ShortConv, "Restart the convolution at each packed sequence.", needs="packing")
 def conv_leaks_across_sequences(site: Site) -> None:
-    def conv(right: Any, x: Tensor, weight: Tensor, past: Any, real: Tensor, packing: Any) -> Any:
-        return right(x, weight, None, real)[0], right(x, weight, past, real, packing)[1]
+    def conv(call: Call) -> Result:
+        out, history = call()
+        if call.cu_seqlens is not None:
+            out, _ = call(history=None, cu_seqlens=None)
+        return out, history
 
-    wrap(site.module.conv, lambda right, *a: right(*a) if a[4] is None else conv(right, *a))
+    intercept(site.module.conv, conv)

@@ -8,14 +8,16 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from kimi_ref.common.precision import upcast
-from kimi_ref.parity.mistakes.catalogue import Constant, Site, mistake
+from kimi_ref.parity.mistakes.catalogue import GAIN_BOUNDS, Constant, Site, mistake
 from kimi_ref.parity.surgery.edits import (
+    Call,
     change_arguments,
     change_output,
+    intercept,
     replace_forward,
+    replace_weight,
     watch_arguments,
     watch_output,
-    wrap,
 )
 from kimi_ref.text.indexer import selection_mask
 from kimi_ref.text.moe import Experts, MoE, Router
@@ -38,12 +40,12 @@ def _bias(site: Site) -> Tensor:
 
 
 def _set_bias(site: Site, bias: Tensor) -> None:
-    site.module.__dict__["e_score_correction_bias"] = bias
+    replace_weight(site.module, "e_score_correction_bias", bias)
 
 
 @mistake(Router, "Weigh the experts by their unbiased scores; the bias only chooses them.")
 def router_bias_in_weights(site: Site) -> None:
-    change_arguments(site.module.weigh, lambda scores: scores + _bias(site))
+    change_arguments(site.module.weigh, scores=lambda scores: scores + _bias(site))
 
 
 @mistake(Router, "Add e_score_correction_bias to the scores when choosing experts.")
@@ -61,10 +63,9 @@ def router_bias_on_logits(site: Site) -> None:
     arguments = watch_arguments(site.module.score)
 
     def biased_logits(_: Tensor) -> Tensor:
-        x, weight = map(upcast, arguments)
-        return F.linear(x, weight, _bias(site))
+        return F.linear(upcast(arguments.x), upcast(arguments.weight), _bias(site))
 
-    change_arguments(site.module.choose, biased_logits)
+    change_arguments(site.module.choose, biased=biased_logits)
 
 
 @mistake(Router, "Score the experts as the config says: sigmoid and softmax are mixed up.")
@@ -80,7 +81,7 @@ def router_renormalisation(site: Site) -> None:
 
 @mistake(Router, "Keep each weight beside its own expert when sorting them.")
 def router_weights_misaligned(site: Site) -> None:
-    wrap(site.module.weigh, lambda weigh, scores, chosen: weigh(scores, chosen.sort(-1).values))
+    change_arguments(site.module.weigh, chosen=lambda chosen: chosen.sort(-1).values)
 
 
 @mistake(
@@ -95,7 +96,7 @@ def routed_scale_dropped(site: Site) -> None:
 @mistake(
     Router,
     "Multiply the weights by a routed scale of {right}; the backend's is {value}.",
-    constant=Constant(lambda site: _moe(site).routed_scale, (2.5, 2.0)),
+    constant=Constant(lambda site: _moe(site).routed_scale, (2.5, 2.0), bounds=(0.1, 32)),
 )
 def routed_scale(site: Site, value: float) -> None:
     site.module.weigh.constants["scale"] = value
@@ -109,7 +110,7 @@ def routed_scale_twice(site: Site) -> None:
 @mistake(
     Experts,
     "Add the routed experts' weighted sum as it is; the backend's is {value} times it.",
-    constant=Constant(lambda site: 1.0, (0.5,)),
+    constant=Constant(lambda site: 1.0, (0.5,), bounds=GAIN_BOUNDS),
 )
 def routed_sum_scale(site: Site, value: float) -> None:
     change_output(site.module, lambda out: out * value)
@@ -147,21 +148,23 @@ def router_groups_ignored(site: Site) -> None:
 
 @mistake(Experts, "Weigh each expert's output, not its input.")
 def experts_weighed_at_input(site: Site) -> None:
-    def dispatch(right: Any, x: Tensor, chosen: Tensor, weights: Tensor, *rest: Any) -> Tensor:
+    def dispatch(call: Call) -> Tensor:
+        x, chosen, weights = call.x, call.chosen, call.weights
         copies = (x[:, None] * weights[..., None]).to(x.dtype).flatten(0, 1)
-        out = right(copies, chosen.reshape(-1, 1), torch.ones_like(weights).reshape(-1, 1), *rest)
+        ones = torch.ones_like(weights).reshape(-1, 1)
+        out = call(x=copies, chosen=chosen.reshape(-1, 1), weights=ones)
         return out.view(*chosen.shape, -1).sum(1)
 
-    wrap(site.module.dispatch, dispatch)
+    intercept(site.module.dispatch, dispatch)
 
 
 @mistake(Experts, "Sum all the chosen experts; the one with the least weight is missing.")
 def experts_weakest_dropped(site: Site) -> None:
-    change_arguments(site.module, None, None, lambda w: w.scatter(1, w.argmin(1, keepdim=True), 0))
+    change_arguments(site.module, weights=lambda w: w.scatter(1, w.argmin(1, keepdim=True), 0))
 
 
 def _columns(site: Site, order: Callable[[Tensor], Tensor]) -> None:
-    change_arguments(site.module.linear, None, order)
+    change_arguments(site.module.linear, weight=order)
 
 
 @mistake(Experts, "The low nibble of a packed byte is the even column.")
@@ -195,9 +198,9 @@ def shared_experts_dropped(site: Site) -> None:
     MoE,
     "Add the shared experts once and unweighted; the backend adds {value} times their output.",
     when=_has_shared,
-    constant=Constant(lambda site: 1.0, (2.0,)),
+    constant=Constant(lambda site: 1.0, (2.0,), bounds=GAIN_BOUNDS),
 )
 def shared_experts_scale(site: Site, value: float) -> None:
     # At the sum, and not in the module, whose own tap may well be right.
     shared = watch_output(site.module.shared_experts)
-    change_output(site.module, lambda out: out + (value - 1) * shared[0])
+    change_output(site.module, lambda out: out + (value - 1) * shared.output)

@@ -5,14 +5,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from kimi_ref.common.norm import RMSNorm, rms_norm
-from kimi_ref.parity.mistakes.catalogue import Constant, Site, mistake
-from kimi_ref.parity.surgery.edits import change_output, replace_forward
+from kimi_ref.parity.mistakes.catalogue import EPS_BOUNDS, Constant, Site, mistake
+from kimi_ref.parity.surgery.edits import change_output, replace_forward, replace_weight
 from kimi_ref.text.kda import GatedRMSNorm
 from kimi_ref.vision.patch_embed import PatchProjection
 
 NORMS = (RMSNorm, nn.RMSNorm, nn.LayerNorm)
 CALLED = r"(?<!_res_norm)$"  # the attention residuals only borrow their norms' weights
-EPS = Constant(lambda site: site.module.eps, (1e-6, 1e-5))
+EPS = Constant(lambda site: site.module.eps, (1e-6, 1e-5), bounds=EPS_BOUNDS)
 EPS_FIX = "Use an eps of {right} in %s; the backend's behaves like {value}."
 
 
@@ -24,7 +24,7 @@ def _set_eps(site: Site, value: float) -> None:
     NORMS,
     EPS_FIX % "the tower's norms",
     path="^vision_tower",
-    constant=Constant(EPS.right, (2**-7, *EPS.tries)),
+    constant=Constant(EPS.right, (2**-7, *EPS.tries), bounds=EPS_BOUNDS),
 )
 def vision_norm_eps(site: Site, value: float) -> None:
     _set_eps(site, value)
@@ -72,7 +72,7 @@ def moe_latent_norm_dropped(site: Site) -> None:
 
 @mistake((*NORMS, GatedRMSNorm), "Load the norm's weight; it is all ones.", path=CALLED)
 def norm_weight_not_loaded(site: Site) -> None:
-    site.module.__dict__["weight"] = torch.ones_like(site.module.weight)
+    replace_weight(site.module, "weight", torch.ones_like(site.module.weight))
 
 
 @mistake(
@@ -81,7 +81,7 @@ def norm_weight_not_loaded(site: Site) -> None:
     path=CALLED,
 )
 def norm_weight_plus_one(site: Site) -> None:
-    site.module.__dict__["weight"] = site.module.weight + 1
+    replace_weight(site.module, "weight", site.module.weight + 1)
 
 
 @mistake(nn.LayerNorm, "This is a LayerNorm: subtract the mean and add the bias.")
@@ -104,7 +104,7 @@ def rmsnorm_as_layernorm(site: Site) -> None:
     when=lambda site: site.module.bias is not None,
 )
 def bias_dropped(site: Site) -> None:
-    site.module.__dict__["bias"] = None
+    replace_weight(site.module, "bias", torch.zeros_like(site.module.bias))
 
 
 @mistake(
@@ -123,4 +123,4 @@ def bias_added_twice(site: Site) -> None:
     when=lambda site: site.module.in_features == site.module.out_features,
 )
 def square_weight_transposed(site: Site) -> None:
-    site.module.__dict__["weight"] = site.module.weight.T
+    replace_weight(site.module, "weight", site.module.weight.T.contiguous())

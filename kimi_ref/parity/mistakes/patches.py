@@ -12,6 +12,7 @@ from kimi_ref.common.precision import upcast
 from kimi_ref.parity.mistakes.catalogue import Site, mistake
 from kimi_ref.parity.surgery.edits import (
     change_arguments,
+    change_input,
     change_output,
     replace_forward,
     watch_arguments,
@@ -33,12 +34,12 @@ def has_clips(site: Site) -> bool:
 
 @mistake(PatchProjection, "Flatten each patch as [channel, row, column], not channels last.")
 def patch_channels_last(site: Site) -> None:
-    change_arguments(site.module, lambda x: x.permute(0, 2, 3, 1).reshape(x.shape))
+    change_input(site.module, lambda x: x.permute(0, 2, 3, 1).reshape(x.shape))
 
 
 @mistake(PatchProjection, "Feed the channels as RGB, not BGR.")
 def patch_channels_bgr(site: Site) -> None:
-    change_arguments(site.module, lambda x: x.flip(1))
+    change_input(site.module, lambda x: x.flip(1))
 
 
 def _resample(site: Site, resize: Callable[[Tensor, tuple[int, int]], Tensor]) -> None:
@@ -46,7 +47,7 @@ def _resample(site: Site, resize: Callable[[Tensor, tuple[int, int]], Tensor]) -
     arguments = watch_arguments(site.module)
 
     def each_item(table: Tensor, *_: Tensor) -> Tensor:
-        geometry, image = arguments[1], upcast(table).permute(2, 0, 1)[None]
+        geometry, image = arguments.geometry, upcast(table).permute(2, 0, 1)[None]
         pieces = []
         for position in geometry.position.split(geometry.item.bincount().tolist()):
             h, w = (position.amax(0) + 1).tolist()
@@ -109,12 +110,12 @@ def position_table_dropped(site: Site) -> None:
 
 @mistake(PositionEmbedding, "Add the time embedding only where an item has more than one frame.")
 def time_embedding_on_stills(site: Site) -> None:
-    change_arguments(site.module.time, lambda time: time.clamp(min=1))
+    change_arguments(site.module.time, time=lambda time: time.clamp(min=1))
 
 
 @mistake(PositionEmbedding, "Add the time embedding to the frames of a clip.", when=has_clips)
 def time_embedding_dropped(site: Site) -> None:
-    change_arguments(site.module.time, torch.zeros_like)
+    change_arguments(site.module.time, time=torch.zeros_like)
 
 
 @mistake(
@@ -140,17 +141,17 @@ def merge_column_major(site: Site) -> None:
 
 @mistake(Op, "Group 2x2 blocks of the grid, not runs of four consecutive patches.", path=MERGE)
 def merge_consecutive_patches(site: Site) -> None:
-    change_arguments(site.module, None, lambda x: x.flatten(0, 1).sort(0).values.view_as(x))
+    change_arguments(site.module, index=lambda x: x.flatten(0, 1).sort(0).values.view_as(x))
 
 
 @mistake(Op, "Average a clip's frames; do not sum them.", path=MERGE, when=has_clips)
 def merge_sums_frames(site: Site) -> None:
-    change_arguments(site.module, None, None, torch.sign)
+    change_arguments(site.module, weight=torch.sign)
 
 
 @mistake(Op, "Average all of a clip's frames, not only the first.", path=MERGE, when=has_clips)
 def merge_keeps_first_frame(site: Site) -> None:
-    change_arguments(site.module, None, lambda index: index[..., :1].expand_as(index))
+    change_arguments(site.module, index=lambda index: index[..., :1].expand_as(index))
 
 
 @mistake(nn.GELU, "Use the exact (erf) GELU in the projector; only the tower's is the tanh form.")
@@ -173,4 +174,4 @@ def projector_norm_after_joining(site: Site) -> None:
 
 @mistake(Op, "Fill the placeholders with the media's tokens in order.", path="^merge$")
 def media_shifted_by_one(site: Site) -> None:
-    change_arguments(site.module, None, lambda features: features.roll(1, 0))
+    change_arguments(site.module, features=lambda features: features.roll(1, 0))

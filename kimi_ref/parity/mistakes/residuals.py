@@ -9,20 +9,21 @@ from torch import Tensor, nn
 from kimi_ref.common.norm import rms_norm
 from kimi_ref.common.op import Op
 from kimi_ref.common.precision import upcast
-from kimi_ref.parity.mistakes.catalogue import Constant, Site, mistake
+from kimi_ref.parity.mistakes.catalogue import GAIN_BOUNDS, Constant, Site, mistake
 from kimi_ref.parity.surgery.edits import (
     change_arguments,
+    change_input,
     change_output,
+    intercept,
     replace_forward,
     watch_arguments,
     watch_output,
-    wrap,
 )
 from kimi_ref.text.decoder import Layer
 from kimi_ref.weights.part import layer_of
 
 MIX = "_mix$"
-UNSCALED = Constant(lambda site: 1.0, (0.5,))
+UNSCALED = Constant(lambda site: 1.0, (0.5,), bounds=GAIN_BOUNDS)
 
 
 def _is_plain(site: Site) -> bool:
@@ -36,13 +37,13 @@ def _is_plain(site: Site) -> bool:
     constant=UNSCALED,
 )
 def residual_rescaled(site: Site, value: float) -> None:
-    change_arguments(site.module, lambda x: x * value)
+    change_input(site.module, lambda x: x * value)
 
 
 @mistake(Layer, "Feed the MLP the stream after attention was added, not before.", when=_is_plain)
 def residual_parallel_branches(site: Site) -> None:
     arguments = watch_arguments(site.module)
-    change_arguments(site.module.post_attention_layernorm, lambda _: arguments[0])
+    change_input(site.module.post_attention_layernorm, lambda _: arguments.x)
 
 
 @mistake(
@@ -51,7 +52,7 @@ def residual_parallel_branches(site: Site) -> None:
 )
 def residual_dropped(site: Site) -> None:
     branch = watch_output(site.module.feed_forward)
-    change_output(site.module, lambda _: branch[0])
+    change_output(site.module, lambda _: branch.output)
 
 
 @mistake(
@@ -61,8 +62,8 @@ def residual_dropped(site: Site) -> None:
 )
 def block_sum_not_restarted(site: Site) -> None:
     arguments = watch_arguments(site.module)
-    change_arguments(site.module.mlp_mix, None, lambda running: running + arguments[0])
-    change_output(site.module, lambda x: x + arguments[0])
+    change_arguments(site.module.mlp_mix, running=lambda running: running + arguments.x)
+    change_output(site.module, lambda x: x + arguments.x)
 
 
 def _mix(site: Site, combine: Callable[[Tensor, Tensor, Tensor], Tensor]) -> None:
@@ -102,27 +103,27 @@ def mix_uniform(site: Site) -> None:
 
 @mistake(Op, "Multiply by *_res_norm's weight when scoring the blocks.", path=MIX)
 def mix_norm_weight_dropped(site: Site) -> None:
-    change_arguments(site.module, None, None, torch.ones_like)
+    change_arguments(site.module, norm_weight=torch.ones_like)
 
 
 @mistake(
     Op,
     "Leave the mix's scores unscaled; the backend multiplies them by {value}.",
     path=MIX,
-    constant=Constant(UNSCALED.right, (0.1,)),
+    constant=Constant(UNSCALED.right, (0.1,), bounds=GAIN_BOUNDS),
 )
 def mix_score_scale(site: Site, value: float) -> None:
-    change_arguments(site.module, None, None, None, lambda query: query * value)
+    change_arguments(site.module, query=lambda query: query * value)
 
 
 @mistake(Op, "Read the mix of the finished blocks and the running sum, not the sum.", path=MIX)
 def mix_dropped(site: Site) -> None:
-    replace_forward(site.module, lambda blocks, running, *_: running)
+    intercept(site.module, lambda call: call.running)
 
 
 @mistake(Op, "Keep the embedding on the stack as the first block.", path=MIX)
 def mix_without_embedding(site: Site) -> None:
-    change_arguments(site.module, lambda blocks: blocks[1:])
+    change_arguments(site.module, blocks=lambda blocks: blocks[1:])
 
 
 def _stack_is_full(site: Site) -> bool:
@@ -138,13 +139,13 @@ def _stack_is_full(site: Site) -> bool:
     when=_stack_is_full,
 )
 def mix_last_block_overwritten(site: Site) -> None:
-    wrap(site.module, lambda mix, blocks, running, *w: mix((*blocks[:-1], running), running, *w))
+    intercept(site.module, lambda call: call(blocks=(*call.blocks[:-1], call.running)))
 
 
 @mistake(
     nn.Embedding,
     "Leave the embeddings unscaled; the backend multiplies them by {value}.",
-    constant=Constant(UNSCALED.right, (8.0,)),
+    constant=Constant(UNSCALED.right, (8.0,), bounds=GAIN_BOUNDS),
 )
 def embedding_scale(site: Site, value: float) -> None:
     change_output(site.module, lambda x: x * value)

@@ -6,15 +6,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kimi_ref.common.op import Op
 from kimi_ref.common.rotation import rotate_pairs
 from kimi_ref.config import RopeConfig
 from kimi_ref.parity.mistakes.catalogue import Constant, Site, mistake
 from kimi_ref.parity.mistakes.steps import step_starts
-from kimi_ref.parity.surgery.edits import change_arguments, replace_forward, watch_arguments, wrap
+from kimi_ref.parity.surgery.edits import (
+    change_arguments,
+    intercept,
+    replace_forward,
+    watch_arguments,
+)
 from kimi_ref.text.mla import MLA
 from kimi_ref.text.rope import rope_table, yarn_magnitude
 
 THETAS = (10000.0, 50000.0, 100000.0, 500000.0, 1000000.0)
+THETA_BOUNDS = (100.0, 1e9)
 
 
 def rotate_halves(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -48,13 +55,11 @@ def mla_rope_dropped(site: Site) -> None:
     MLA,
     "Rotate nothing where mla_use_nope is set; the backend applies RoPE with theta {value}.",
     when=lambda site: site.module.config.rope_dim and not _rope(site),
-    constant=Constant(lambda site: None, THETAS, fitted=False),
+    constant=Constant(lambda site: None, THETAS, fitted=False, bounds=THETA_BOUNDS),
 )
 def mla_rope_despite_nope(site: Site, value: float) -> None:
     config, rope = site.module.config, RopeConfig(theta=value)
-    site.module.__dict__["table"] = lambda positions, dtype: rope_table(
-        positions, config.rope_dim, rope, dtype
-    )
+    site.module.table = Op(rope_table, width=config.rope_dim, config=rope)
 
 
 @mistake(MLA, "In MLA's RoPE, pair channel 2j with 2j+1, not with j + d/2.", when=_rope)
@@ -64,7 +69,7 @@ def mla_rope_split_halves(site: Site) -> None:
 
 @mistake(MLA, "Turn each pair the other way: the sine has the wrong sign.", when=_rope)
 def mla_rope_reversed(site: Site) -> None:
-    change_arguments(site.module.rotate, None, None, torch.neg)
+    change_arguments(site.module.rotate, sin=torch.neg)
 
 
 @mistake(
@@ -73,14 +78,15 @@ def mla_rope_reversed(site: Site) -> None:
     when=lambda site: _rope(site) and site.module.config.heads > 1,
 )
 def mla_rope_skips_key(site: Site) -> None:
-    wrap(site.module.rotate, lambda turn, x, cos, sin: turn(x, cos, sin) if x.shape[2] > 1 else x)
+    # The shared key is the one with a single head.
+    intercept(site.module.rotate, lambda call: call() if call.x.shape[2] > 1 else call.x)
 
 
 @mistake(
     MLA,
     "Use theta {right} in MLA's RoPE; the backend's behaves like {value}.",
     when=_rope,
-    constant=Constant(lambda site: _rope(site).theta, THETAS),
+    constant=Constant(lambda site: _rope(site).theta, THETAS, bounds=THETA_BOUNDS),
 )
 def mla_rope_theta(site: Site, value: float) -> None:
     _tabulate(site, theta=value)
@@ -88,7 +94,7 @@ def mla_rope_theta(site: Site, value: float) -> None:
 
 @mistake(MLA, "Continue a step's positions from the cache's length.", when=_rope, needs="steps")
 def positions_restart_each_step(site: Site) -> None:
-    change_arguments(site.module.table, lambda p: p - p[:, step_starts(site, p)])
+    change_arguments(site.module.table, positions=lambda p: p - p[:, step_starts(site, p)])
 
 
 @mistake(
@@ -98,10 +104,10 @@ def positions_skip_one_after_prefill(site: Site) -> None:
     arguments = watch_arguments(site.module)
 
     def skip(positions: Tensor) -> Tensor:
-        cached = arguments[1].sequences.shape[1] - positions.shape[1]
+        cached = arguments.layout.sequences.shape[1] - positions.shape[1]
         return positions + (step_starts(site, positions, cached) > 0)
 
-    change_arguments(site.module.table, skip)
+    change_arguments(site.module.table, positions=skip)
 
 
 @mistake(
@@ -146,7 +152,7 @@ def yarn_magnitude_on_cos_and_sin(site: Site) -> None:
     MLA,
     "Take YaRN's factor, {right}, from the config; the backend's behaves like {value}.",
     when=_yarn,
-    constant=Constant(lambda site: _yarn(site).factor, (40.0, 4.0)),
+    constant=Constant(lambda site: _yarn(site).factor, (40.0, 4.0), bounds=(1, 1024)),
 )
 def yarn_factor(site: Site, value: float) -> None:
     yarn = replace(_yarn(site), factor=value)
@@ -158,7 +164,9 @@ def yarn_factor(site: Site, value: float) -> None:
     MLA,
     "Take YaRN's beta_fast, {right}, from the config; the backend's behaves like {value}.",
     when=_yarn,
-    constant=Constant(lambda site: _yarn(site).beta_fast, (32.0, 1.0), fitted=False),
+    constant=Constant(
+        lambda site: _yarn(site).beta_fast, (32.0, 1.0), fitted=False, bounds=(1, 128)
+    ),
 )
 def yarn_beta_fast(site: Site, value: float) -> None:
     _tabulate(site, yarn=replace(_yarn(site), beta_fast=value))

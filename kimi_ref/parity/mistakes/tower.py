@@ -10,13 +10,12 @@ from kimi_ref.common.attention import blocked_attention
 from kimi_ref.common.precision import wide
 from kimi_ref.parity.mistakes.catalogue import Constant, Site, mistake
 from kimi_ref.parity.mistakes.patches import has_clips
-from kimi_ref.parity.mistakes.rope import THETAS, rotate_halves
+from kimi_ref.parity.mistakes.rope import THETA_BOUNDS, THETAS, rotate_halves
 from kimi_ref.parity.surgery.edits import (
     change_arguments,
     change_use,
     replace_forward,
     watch_arguments,
-    wrap,
 )
 from kimi_ref.vision.encoder import Block, leaky_attention
 from kimi_ref.vision.geometry import Geometry
@@ -34,7 +33,7 @@ def _turn_halves(site: Site, arrange: Callable[[Tensor], Tensor]) -> None:
 
 @mistake(Block, "In 2D RoPE, even pairs turn with the column and odd pairs with the row.")
 def rope2d_axes_swapped(site: Site) -> None:
-    change_arguments(site.module.rope, None, lambda position: position.flip(1))
+    change_arguments(site.module.rope, position=lambda position: position.flip(1))
 
 
 @mistake(Block, "In 2D RoPE, pair channel 2j with 2j+1, not with j + d/2.")
@@ -55,7 +54,9 @@ def rope2d_dropped(site: Site) -> None:
 @mistake(
     Block,
     "Use theta {right} in 2D RoPE; the backend's behaves like {value}.",
-    constant=Constant(lambda site: site.module.rope.constants["theta"], (800000.0, *THETAS)),
+    constant=Constant(
+        lambda site: site.module.rope.constants["theta"], (800000.0, *THETAS), bounds=THETA_BOUNDS
+    ),
 )
 def rope2d_theta(site: Site, value: float) -> None:
     site.module.rope.constants["theta"] = value
@@ -72,7 +73,12 @@ def vision_qkv_by_head(site: Site) -> None:
 @mistake(
     Block,
     "Scale the tower's scores by {right}, from its head width; the backend's is {value}.",
-    constant=Constant(lambda site: site.module.core.constants["scale"], (1.5**0.5,), True),
+    constant=Constant(
+        lambda site: site.module.core.constants["scale"],
+        (1.5**0.5,),
+        relative=True,
+        bounds=(1 / 32, 32),
+    ),
 )
 def vision_softmax_scale(site: Site, value: float) -> None:
     site.module.core.constants["scale"] = value
@@ -80,7 +86,7 @@ def vision_softmax_scale(site: Site, value: float) -> None:
 
 def _segments(site: Site, segment: Callable[[Geometry], Tensor]) -> None:
     arguments = watch_arguments(site.module)
-    change_arguments(site.module.core, None, None, None, lambda _: segment(arguments[1]))
+    change_arguments(site.module.core, item=lambda _: segment(arguments.geometry))
 
 
 @mistake(Block, "Mask attention so that a patch sees only its own image or clip.")
@@ -114,7 +120,7 @@ def vision_attends_within_frames(site: Site) -> None:
 
 @mistake(Block, "The tower's attention is not causal.")
 def vision_causal(site: Site) -> None:
-    def causal(_: object, q: Tensor, k: Tensor, v: Tensor, item: Tensor) -> Tensor:
+    def causal(q: Tensor, k: Tensor, v: Tensor, item: Tensor) -> Tensor:
         order = torch.arange(len(item), device=item.device)
 
         def visible(rows: slice) -> Tensor:
@@ -123,7 +129,7 @@ def vision_causal(site: Site) -> None:
         scale = site.module.core.constants["scale"]
         return blocked_attention(q[None], k[None], v[None], scale, visible)[0]
 
-    wrap(site.module.core, causal)
+    replace_forward(site.module.core, causal)
 
 
 @mistake(Block, "Use the tanh form of GELU in the tower; only the projector's is exact.")

@@ -1,40 +1,73 @@
-"""Throwaway copies of a model's structure, to hook, cast or break without touching the original."""
+"""Copies of a model to hook, cast or break without touching the original."""
 
 from collections.abc import Iterable
-from typing import TypeVar
+from functools import partial
+from types import FunctionType, MethodType
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
 
+from kimi_ref.parity.surgery.closures import rebound
 from kimi_ref.weights.loading.on_demand import parameter_dtype
 
 M = TypeVar("M", bound=nn.Module)
 
 
-def _copy_one(module: M, dtype: torch.dtype | None) -> M:
-    twin = object.__new__(type(module))
-    twin.__dict__.update(
-        (key, value.copy() if isinstance(value, dict | set) else value)
-        for key, value in vars(module).items()
-    )
-    if dtype is not None:
+class _Copier:
+    def __init__(self, dtype: torch.dtype | None, clone: bool) -> None:
+        self.dtype, self.clone = dtype, clone
+        self.copies: dict[int, Any] = {}  # by the id of the original module or parameter
+        self.modules: list[nn.Module] = []
+
+    def _parameter(self, owner: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:
+        """Always a new object, since `Module.to` and `requires_grad_` alter the one they find."""
+        if id(parameter) not in self.copies:  # tied weights stay tied
+            cast = self.dtype and parameter.is_floating_point()
+            dtype = parameter_dtype(owner, name, self.dtype) if self.dtype and cast else None
+            values = parameter.detach().to(dtype=dtype, copy=self.clone)
+            self.copies[id(parameter)] = nn.Parameter(values, parameter.requires_grad)
+        return self.copies[id(parameter)]
+
+    def _module(self, module: M, paths: list[str]) -> M:
+        twin = self.copies[id(module)] = object.__new__(type(module))
+        self.modules.append(twin)
+        twin.__dict__.update(
+            (key, value.copy() if isinstance(value, dict | set) else value)
+            for key, value in vars(module).items()
+        )
         for name, parameter in twin._parameters.items():
-            if parameter is not None and parameter.dtype != parameter_dtype(twin, name, dtype):
-                cast = parameter.detach().to(parameter_dtype(twin, name, dtype))
-                twin._parameters[name] = nn.Parameter(cast, requires_grad=False)
-        if (like := twin._buffers.get("like")) is not None:
-            twin._buffers["like"] = like.to(dtype)
-    return twin
+            if parameter is not None:
+                twin._parameters[name] = self._parameter(twin, name, parameter)
+        for name, buffer in twin._buffers.items():
+            if buffer is not None:
+                dtype = self.dtype if buffer.is_floating_point() else None
+                twin._buffers[name] = buffer.to(dtype=dtype, copy=self.clone)
+        for name, child in twin._modules.items():
+            below = [p.partition(".")[2] for p in paths if p.partition(".")[0] in (name, "")]
+            if child is not None and below:
+                twin._modules[name] = self._module(child, below)
+        return twin
+
+    def copy(self, module: M, paths: Iterable[str]) -> M:
+        root = self._module(module, list(paths))
+        for twin in self.modules:
+            for table in (vars(twin), twin._forward_pre_hooks, twin._forward_hooks):
+                for key, value in table.items():
+                    if isinstance(value, FunctionType | MethodType | partial):
+                        table[key] = rebound(value, lambda part: self.copies.get(id(part), part))
+        return root
 
 
 def copy_of(module: M, dtype: torch.dtype | None = None, paths: Iterable[str] = ("",)) -> M:
-    """Copy the modules at `paths`, all below them and all above them; share the rest.
+    """A cheap copy of the modules at `paths`, all below them and all above them.
 
-    Weights are shared too, unless `dtype` changes them: replace one, never write into it.
+    Other modules are shared. So is the weights' memory, unless `dtype` changes them: in this copy
+    a weight may be replaced or cast, but never written into.
     """
-    twin, paths = _copy_one(module, dtype), list(paths)
-    for name, child in twin._modules.items():
-        below = [path.partition(".")[2] for path in paths if path.partition(".")[0] in (name, "")]
-        if child is not None and below:
-            twin._modules[name] = copy_of(child, dtype, below)
-    return twin
+    return _Copier(dtype, clone=False).copy(module, paths)
+
+
+def independent_copy(module: M, dtype: torch.dtype | None = None) -> M:
+    """A copy that shares no module and no weight with the original."""
+    return _Copier(dtype, clone=True).copy(module, [""])

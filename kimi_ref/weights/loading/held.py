@@ -10,7 +10,8 @@ from kimi_ref.errors import InputError
 from kimi_ref.model import Kimi
 from kimi_ref.weights.formats.decoders import Blocking, Shape
 from kimi_ref.weights.loading.loader import origin_of
-from kimi_ref.weights.names import parameter_of
+from kimi_ref.weights.loading.on_demand import OnDemand
+from kimi_ref.weights.names import parameter_of, weight_shape
 
 _BLOCK_WEIGHTS = 2**22
 
@@ -31,18 +32,31 @@ class Held:
         self._own: dict[str, Tensor | None] = {}
 
     def own(self, name: str) -> Tensor | None:
-        """The weight in memory, or None if it is only the source's."""
+        """The model's values for a weight, or None if they are only the source's."""
         if name not in self._own:
-            parameter, expert = parameter_of(name)
-            path, _, leaf = parameter.rpartition(".")
-            module, value = self.model.get_submodule(path), None
-            found = module._parameters.get(leaf, vars(module).get(leaf))
-            if isinstance(found, Tensor) and not found.is_meta:
-                value = (found if expert is None else found[expert]).detach()
-                if self.source and value.cpu().equal(self.source.read(name, value.dtype)):
-                    value = None
+            value = self._find(name)
+            if value is not None and self.source:
+                unedited = value.cpu().equal(self.source.read(name, value.dtype))
+                value = None if unedited else value
             self._own[name] = value
         return self._own[name]
+
+    def _find(self, name: str) -> Tensor | None:
+        parameter, expert = parameter_of(name)
+        path, _, leaf = parameter.rpartition(".")
+        try:
+            module = self.model.get_submodule(path)
+            if isinstance(module, OnDemand) and module.reads(leaf, self.source, parameter):
+                return None
+            found = getattr(module, leaf)
+            value = (found if expert is None else found[expert]).detach()
+        except (AttributeError, IndexError) as error:
+            raise InputError(f"model: it was edited, and no longer has {name}") from error
+        if value.shape != (shape := weight_shape(name, self.model.config)):
+            raise InputError(
+                f"model: {name} has shape {list(value.shape)}, but its config says {list(shape)}"
+            )
+        return None if value.is_meta else value
 
     def read(
         self, name: str, dtype: torch.dtype = torch.float64, rows: slice = slice(None)

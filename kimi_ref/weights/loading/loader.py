@@ -1,6 +1,5 @@
 """`load`: a checkpoint folder, a repo id or a preset, as a model."""
 
-import math
 import os
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -17,15 +16,19 @@ from kimi_ref.presets import Preset, find_preset
 from kimi_ref.progress import progress
 from kimi_ref.settings import apply_settings
 from kimi_ref.weights.loading.folder import Folder
-from kimi_ref.weights.loading.on_demand import attach_on_demand, parameter_dtype
+from kimi_ref.weights.loading.on_demand import (
+    attach_on_demand,
+    fits_in_memory,
+    parameter_dtype,
+    read_parameter,
+)
 from kimi_ref.weights.loading.seeded import Seeded
 from kimi_ref.weights.loading.store import Weights
-from kimi_ref.weights.names import expert_name, is_expert_stack, parameter_shapes, skeleton
+from kimi_ref.weights.names import skeleton
 from kimi_ref.weights.part import Part
 
 ModelSource = str | os.PathLike[str] | Preset
 DTYPES = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
-IN_MEMORY_WEIGHTS = 2**28  # 2 GiB in float64
 
 
 @dataclass(frozen=True)
@@ -75,16 +78,10 @@ def open_source(
 
 
 def _read_all(model: Kimi, weights: Weights) -> None:
-    for name, empty in progress(list(model.named_parameters()), "loading"):
+    for name in progress(list(dict(model.named_parameters())), "loading"):
         path, _, leaf = name.rpartition(".")
         module = model.get_submodule(path)
-        dtype = parameter_dtype(module, leaf, model.dtype)
-        if is_expert_stack(name):
-            value = torch.stack(
-                [weights.read(expert_name(name, e), dtype) for e in range(len(empty))]
-            )
-        else:
-            value = weights.read(name, dtype)
+        value = read_parameter(weights, name, parameter_dtype(module, leaf, model.dtype))
         setattr(module, leaf, nn.Parameter(value.to(model.device), requires_grad=False))
 
 
@@ -106,8 +103,7 @@ def build(
     model.like = like
     model.__dict__["origin"] = origin
     if on_demand is None:
-        size = sum(map(math.prod, parameter_shapes(origin.weights.config).values()))
-        on_demand = size > IN_MEMORY_WEIGHTS
+        on_demand = not fits_in_memory(origin.weights.config)
     if like.is_meta:
         return model
     if on_demand or not origin.part.whole:
@@ -134,6 +130,7 @@ def load(
         source: a checkpoint folder, a Hugging Face repo id, or a preset such as "kimi-k3-tiny".
         seed: of a preset's weights.
         on_demand: read each matrix when it is used, then drop it. By default, large models do.
+            Such weights are not among `parameters()`, and refuse edits in place.
         layers, only: need the shards of only these decoder layers ("0-3,7"), or of only
             "vision" or "text". `trace` and `diff` then keep to that part.
         settings: overrides such as `latent_eps=1e-5`; see `kimi_ref.settings.SETTINGS`.
