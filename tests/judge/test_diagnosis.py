@@ -13,9 +13,9 @@ from benchmarks.detection.trials import (
     model_of,
 )
 from kimi_ref.parity.mistakes import MISTAKES, plant
-from kimi_ref.parity.surgery.copies import copy_of
+from kimi_ref.parity.surgery.copies import copy_of, independent_copy
 from kimi_ref.parity.surgery.edits import change_arguments, change_input, change_output
-from tests.judge.runs import ids, model, only
+from tests.judge.runs import LAYER, ids, model, only
 
 # Bugs of public ports, by their number in docs/port-bugs.md.
 PUBLIC = {
@@ -42,6 +42,7 @@ PUBLIC = {
     29: ("kimi-vl", "rope2d-theta"),
     30: ("kimi-k2.5", "time-embedding-dropped"),
     33: ("kimi-k2.5", "experts-nibbles-in-gguf-order"),
+    45: ("kimi-linear", "kda-decay-along-values"),
 }
 
 
@@ -51,6 +52,99 @@ def test_public_bug(row):
     in_float32, in_bfloat16 = faulty_trials(release, 0, mistake)
     for outcome in [in_float32] + [in_bfloat16] * in_bfloat16.must_show:
         assert outcome.located and mistake in outcome.diagnosis, outcome
+
+
+def assert_named(golden, dump, tap, mistake):
+    report = kimi_ref.diff(golden, dump)
+    assert (report.first_failure, report.diagnosis[:1]) == (tap, [mistake])
+    return report
+
+
+@pytest.mark.parametrize("release", ["kimi-k2", "kimi-linear"])
+def test_a_step_of_several_tokens_taken_for_a_new_prompt(release):
+    mistake, tokens = "multi-token-step-drops-cache", ids(14)
+    steps = {"input_ids": tokens, "step_lengths": torch.tensor([8, 1, 1, 3, 1])}
+    logits = kimi_ref.trace(plant(model(release), mistake), "logits", **steps)["logits"]
+    prompts = [model(release)(prompt).logits for prompt in tokens.split([10, 4], dim=1)]
+    torch.testing.assert_close(logits, torch.cat(prompts, dim=1))
+    dump = kimi_ref.trace(plant(model(release, "bfloat16"), mistake), **steps)
+    assert_named(model(release), dump, "model.layers.0.self_attn", mistake)
+
+
+def _share_of(experts, split, rank, ranks):
+    """The experts with all that the other ranks hold set to zero."""
+    share, axis = independent_copy(experts), {"expert": 0, "tensor": 2}[split]
+    size = share.down_proj.shape[axis]
+    share.down_proj.transpose(0, axis)[torch.arange(size) * ranks // size != rank] = 0
+    return share
+
+
+@pytest.mark.parametrize(("split", "ranks"), [("tensor", 2), ("expert", 4)])
+def test_each_rank_normalises_its_own_share_of_the_experts(split, ranks):
+    mistake, at = f"moe-latent-norm-per-{split}-rank", f"{LAYER(1)}.block_sparse_moe"
+    moe = model().get_submodule(at)
+    x = torch.randn(5, 80, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
+    given = moe.routed_expert_down_proj(x), *moe.gate(x)
+    shares = (_share_of(moe.experts, split, n, ranks)(*given) for n in range(ranks))
+    routed = moe.routed_expert_up_proj(sum(map(moe.routed_expert_norm, shares)))
+    planted = plant(model(), mistake, value=ranks).get_submodule(at)
+    torch.testing.assert_close(planted(x), routed + moe.shared_experts(x))
+
+    port = plant(model(precision="bfloat16"), mistake, value=ranks)
+    dump = kimi_ref.trace(port, input_ids=ids(8))
+    assert assert_named(model(), dump, at, mistake).explanations[0].constant == ranks
+
+
+def test_rope_frequencies_in_bfloat16_show_between_distant_positions():
+    mistake = "mla-rope-frequencies-in-bfloat16"
+    port = plant(model("kimi-k2", "bfloat16"), mistake)
+    dump = kimi_ref.trace(port, input_ids=ids(64), position_ids=2000 * torch.arange(64)[None])
+    assert_named(model("kimi-k2"), dump, "model.layers.0.self_attn", mistake)
+
+
+def test_a_hidden_state_that_skipped_the_last_mix():
+    mistake, hidden = "final-mix-skipped", "language_model.model.norm.input"
+    port, taps = model(precision="bfloat16"), ["*.layers.?", hidden]
+    last = LAYER(port.config.text.layers - 1)
+    planted = kimi_ref.trace(plant(port, mistake), taps, input_ids=ids(8))
+    assert torch.equal(planted[hidden], planted[last])
+    # In the public bug only the drafter got that state, and the logits were right.
+    dump = kimi_ref.trace(port, input_ids=ids(8))
+    assert_named(model(), dump | {hidden: dump[last]}, hidden, mistake)
+
+
+def _with_strong_decay(precision):
+    strong = independent_copy(model("kimi-linear", precision))
+    strong.decoder.layers[0].self_attn.A_log.add_(6)
+    return strong
+
+
+def test_a_clamp_on_the_summed_decay_shows_where_decays_are_strong():
+    mistake, inputs = "kda-summed-decay-clamped", {"input_ids": ids(40, 2)}
+    inputs |= {"attention_mask": torch.arange(40) >= torch.tensor([[0], [7]])}
+    inputs |= {"step_lengths": torch.tensor([38, 1, 1])}
+    mild = model("kimi-linear")
+    planted, right = (kimi_ref.trace(m, "logits", **inputs) for m in (plant(mild, mistake), mild))
+    real = inputs["attention_mask"]
+    torch.testing.assert_close(planted["logits"][real], right["logits"][real])
+    dump = kimi_ref.trace(plant(_with_strong_decay("bfloat16"), mistake), **inputs)
+    assert_named(_with_strong_decay("float64"), dump, "model.layers.0.self_attn", mistake)
+
+
+def test_values_seen_in_ports_are_plausible_and_absurd_ones_are_not():
+    sites = {
+        mistake.name: site
+        for golden in (model(name) for name in ("kimi-k2.5", "kimi-linear", "kimi-k3"))
+        for mistake in MISTAKES.values()
+        if mistake.constant
+        for site in mistake.sites(golden, "", golden.config)[:1]
+    }
+    assert sites.keys() == {name for name in MISTAKES if MISTAKES[name].constant}
+    for name, site in sites.items():
+        constant = MISTAKES[name].constant
+        assert all(constant.plausible(site, x) for x in constant.wrong_values(site)), name
+        assert not any(constant.plausible(site, x) for x in (-1, 1e12, torch.nan)), name
+    assert not MISTAKES["mla-latent-eps"].constant.plausible(sites["mla-latent-eps"], 0.021)
 
 
 def _with_router_bias(name, precision, change):
@@ -82,6 +176,7 @@ def test_honest_ports_in_other_orders_pass(name, seed, precision):
 
 def test_every_mistake_can_be_planted_and_changes_the_model():
     unusual = {"router-excluded-score-zero", "router-bias-rounded-to-bfloat16"}  # tested above
+    unusual.add("kda-summed-decay-clamped")  # and this one below
     left = set(MISTAKES) - unusual
     stepped = {"input_ids": ids(16, 2), "step_lengths": torch.tensor([14, 2])}
     by_need = {

@@ -166,6 +166,11 @@ def kda_correction_before_decay(site: Site) -> None:
     _rule(site, lambda s, decay, write: (decay * s + write(s),) * 2)
 
 
+@mistake(KDA, "Decay the state along its key axis; the backend decays it along the value axis.")
+def kda_decay_along_values(site: Site) -> None:
+    _rule(site, lambda s, decay, write: (decay.mT * s + write(decay.mT * s),) * 2)
+
+
 @mistake(KDA, "Read the state after the token's own write.")
 def kda_read_before_write(site: Site) -> None:
     _rule(site, lambda s, decay, write: (decay * s, decay * s + write(decay * s)))

@@ -10,6 +10,7 @@ from kimi_ref.common.precision import upcast
 from kimi_ref.parity.mistakes.catalogue import Site
 from kimi_ref.parity.mistakes.steps import steps_within
 from kimi_ref.parity.surgery.edits import Call, intercept
+from kimi_ref.text.kda import ShortConv
 from kimi_ref.text.layout import sequence_slices
 
 
@@ -82,3 +83,17 @@ def replace_core(site: Site, wrong: Callable[[Rule, Tokens, Tensor | None], Resu
         return torch.cat(outputs, dim=1), torch.cat(states)
 
     intercept(site.module.core, core)
+
+
+def alter_history(site: Site, conv: ShortConv, alter: Callable[[Tensor, int], Tensor]) -> None:
+    """Hand each step of a convolution `alter(its history, its count of tokens)`."""
+
+    def in_steps(call: Call) -> tuple[Tensor, Tensor]:
+        outputs, history = [], call.history
+        for rows in steps_within(site, call.x.shape[1]):
+            history = None if history is None else alter(history, rows.stop - rows.start)
+            out, history = call(x=call.x[:, rows], real=call.real[:, rows], history=history)
+            outputs.append(out)
+        return torch.cat(outputs, dim=1), history
+
+    intercept(conv.conv, in_steps)

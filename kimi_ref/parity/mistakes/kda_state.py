@@ -10,11 +10,11 @@ from kimi_ref.parity.mistakes.kda_calls import (
     Result,
     Rule,
     Tokens,
+    alter_history,
     chunks_of,
     replace_core,
     right_rule,
 )
-from kimi_ref.parity.mistakes.steps import steps_within
 from kimi_ref.parity.surgery.edits import Call, change_arguments, intercept
 from kimi_ref.text.kda import KDA, ShortConv
 from kimi_ref.text.layout import Layout, sequence_slices
@@ -92,15 +92,7 @@ def kda_padding_enters_state(site: Site) -> None:
 
 
 def _history_between_steps(site: Site, alter: Alter) -> None:
-    def conv(call: Call) -> Result:
-        outputs, history = [], call.history
-        for rows in steps_within(site, call.x.shape[1]):
-            history = None if history is None else alter(history)
-            out, history = call(x=call.x[:, rows], real=call.real[:, rows], history=history)
-            outputs.append(out)
-        return torch.cat(outputs, dim=1), history
-
-    intercept(site.module.conv, conv)
+    alter_history(site, site.module, lambda history, _: alter(history))
 
 
 @mistake(ShortConv, "Carry the convolution's last inputs into the next step.", needs="steps")

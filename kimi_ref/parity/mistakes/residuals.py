@@ -116,6 +116,16 @@ def mix_score_scale(site: Site, value: float) -> None:
     change_arguments(site.module, query=lambda query: query * value)
 
 
+@mistake(
+    Op,
+    "Mix the finished blocks into the last layer's output before it is normalised or handed to a "
+    "drafter.",
+    path="output_attn_mix$",
+)
+def final_mix_skipped(site: Site) -> None:
+    mix_dropped(site)
+
+
 @mistake(Op, "Read the mix of the finished blocks and the running sum, not the sum.", path=MIX)
 def mix_dropped(site: Site) -> None:
     intercept(site.module, lambda call: call.running)

@@ -7,18 +7,20 @@ import torch
 from torch import Tensor
 
 from kimi_ref.common.op import Op
+from kimi_ref.common.precision import wide
 from kimi_ref.common.rotation import rotate_pairs
 from kimi_ref.config import RopeConfig
 from kimi_ref.parity.mistakes.catalogue import Constant, Site, mistake
 from kimi_ref.parity.mistakes.steps import step_starts
 from kimi_ref.parity.surgery.edits import (
+    Call,
     change_arguments,
     intercept,
     replace_forward,
     watch_arguments,
 )
 from kimi_ref.text.mla import MLA
-from kimi_ref.text.rope import rope_table, yarn_magnitude
+from kimi_ref.text.rope import rope_frequencies, rope_table, yarn_magnitude
 
 THETAS = (10000.0, 50000.0, 100000.0, 500000.0, 1000000.0)
 THETA_BOUNDS = (100.0, 1e9)
@@ -90,6 +92,22 @@ def mla_rope_skips_key(site: Site) -> None:
 )
 def mla_rope_theta(site: Site, value: float) -> None:
     _tabulate(site, theta=value)
+
+
+@mistake(
+    MLA,
+    "Keep RoPE's frequencies in float32: rounded to bfloat16, their error grows with distance.",
+    when=_rope,
+)
+def mla_rope_frequencies_in_bfloat16(site: Site) -> None:
+    def table(call: Call) -> tuple[Tensor, Tensor]:
+        exact = rope_frequencies(site.module.config.rope_dim, site.module.table.constants["config"])
+        rounded = exact.bfloat16().to(call.positions.device, wide(call.dtype))
+        angles = call.positions[..., None] * rounded
+        gain, _ = call(positions=torch.zeros_like(call.positions))  # YaRN's, as cos 0 is 1
+        return (angles.cos() * gain).to(call.dtype), (angles.sin() * gain).to(call.dtype)
+
+    intercept(site.module.table, table)
 
 
 @mistake(MLA, "Continue a step's positions from the cache's length.", when=_rope, needs="steps")
