@@ -8,7 +8,7 @@ from compressed_tensors.quantization import preset_name_to_scheme
 from torch import Tensor
 
 from benchmarks.measure import heading, race, require_agreement, show
-from kimi_ref.weights.formats.decoders import decode_mxfp4
+from kimi_ref.weights.formats import decode_mxfp4
 from kimi_ref.weights.loading.loader import open_source
 
 NAME = "language_model.model.layers.1.block_sparse_moe.experts.0.w1.weight"

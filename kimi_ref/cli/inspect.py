@@ -16,4 +16,4 @@ def run(args: argparse.Namespace) -> int:
 
     found = inspect_checkpoint(args.folder, args.layers, args.only)
     emit(args, found, found.to_dict())
-    return EXIT_STATUS["pass" if found.ok else "fail"]
+    return EXIT_STATUS[found.verdict]

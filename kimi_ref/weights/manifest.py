@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from kimi_ref.presets import RELEASES, Preset
-from kimi_ref.weights.formats.decoders import Header
+from kimi_ref.weights.formats import Header
 from kimi_ref.weights.loading.checkpoint import stored_bytes
 from kimi_ref.weights.names import expert_name, is_expert_stack, parameter_shapes, stored_tensors
 from kimi_ref.weights.patterns import group_names

@@ -10,7 +10,8 @@ from torch.overrides import TorchFunctionMode
 from kimi_ref.config import Config
 from kimi_ref.model import Kimi
 from kimi_ref.presets import Storage
-from kimi_ref.weights.formats.decoders import Blocking, Header, Shape, stored_parts
+from kimi_ref.weights.formats import FORMATS, Header, Shape, mxfp4
+from kimi_ref.weights.formats.identify import PARTS
 
 EXPERT_NAMES = {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}
 UNUSED = ("rotary_emb.inv_freq", "pos_emb.time_weight")
@@ -53,8 +54,8 @@ def parameter_of(name: str) -> tuple[str, int | None]:
 
 def weight_of(stored: str) -> str:
     """The weight that a tensor such as `w1.weight_scale` helps to store."""
-    stem, found, _ = stored.rpartition(".weight_")
-    return f"{stem}.weight" if found else stored
+    module, _, part = stored.rpartition(".")
+    return f"{module}.weight" if part.startswith("weight_") or part in PARTS else stored
 
 
 @lru_cache(maxsize=16)
@@ -80,14 +81,14 @@ def quantisation_of(name: str, shape: Shape, storage: Storage) -> str | None:
     if storage.quantisation == "fp8":
         in_layer = ".layers." in name and len(shape) == 2 and not name.endswith(".gate.weight")
         return "fp8" if in_layer else None
-    packable = ".experts." in name and shape[1] % Blocking.group == 0
+    packable = ".experts." in name and shape[1] % mxfp4.GROUP == 0
     return storage.quantisation if packable else None
 
 
 def stored_as(name: str, shape: Shape, config: Config, storage: Storage) -> dict[str, Header]:
     """The tensors in which a release stores one weight, by what follows its name."""
     if kind := quantisation_of(name, shape, storage):
-        return stored_parts(kind, shape, Blocking())
+        return {part.removeprefix("weight"): h for part, h in FORMATS[kind].parts(shape).items()}
     if name.endswith("A_log") and config.text.kda:
         padded = (max(shape[0], config.text.kda.head_dim),)
         shape = padded if storage.padded_a_log else (1, 1, shape[0], 1)

@@ -1,5 +1,4 @@
 import json
-from dataclasses import replace
 from operator import attrgetter
 
 import pytest
@@ -9,14 +8,18 @@ from kimi_ref import InputError
 from kimi_ref.presets import PRESETS, RELEASES
 from kimi_ref.settings import apply_settings, replace_field
 from kimi_ref.testing import configs
-from kimi_ref.weights.config.quantisation import parse_blocking
+from kimi_ref.weights.config.quantisation import parse_quantisation
 from kimi_ref.weights.config.read import parse_config, release_of
-from kimi_ref.weights.formats.decoders import Blocking
+from kimi_ref.weights.formats import FORMATS
 from kimi_ref.weights.writing.writer import config_document
 from tests.weights.edits import ABSENT, changed
 
 KDA, VISION = "text_config.linear_attn_config.", "vision_config."
-GROUP = "text_config.quantization_config.config_groups.group_0."
+
+
+def assert_states_its_format(document, preset):
+    formats = [scheme.format for scheme in parse_quantisation(document).schemes]
+    assert next(iter(formats), None) == FORMATS.get(preset.storage.quantisation)
 
 
 @pytest.mark.parametrize("name", [name for name in RELEASES if name != "kimi-vl"])
@@ -24,7 +27,8 @@ def test_released_configs_equal_their_presets(released, name):
     preset = RELEASES[name]
     document = json.loads((released / f"{preset.repo.split('/')[1]}.config.json").read_text())
     assert parse_config(document) == preset.config
-    assert (release_of(document), parse_blocking(document)) == (preset, Blocking())
+    assert release_of(document) == preset
+    assert_states_its_format(document, preset)
 
 
 @pytest.mark.parametrize("name", PRESETS)
@@ -32,7 +36,8 @@ def test_presets_are_written_as_their_own_release(name):
     preset = PRESETS[name]
     document = json.loads(json.dumps(config_document(preset.config, preset.storage.quantisation)))
     assert parse_config(document) == preset.config
-    assert (document["model_type"], parse_blocking(document)) == (preset.model_type, Blocking())
+    assert document["model_type"] == preset.model_type
+    assert_states_its_format(document, preset)
 
 
 @given(configs())
@@ -87,7 +92,7 @@ def test_any_value_in_any_field_is_read_or_refused(junk):
         for path in leaves(document):
             try:
                 parse_config(damaged := changed(document, {path: junk}))
-                parse_blocking(damaged)
+                parse_quantisation(damaged)
             except InputError:
                 refused += 1
         assert refused > 10
@@ -182,33 +187,3 @@ def test_indexers_that_no_release_has_are_refused(key, value):
     document = config_document(PRESETS["kimi-k3.1-tiny"].config)
     with pytest.raises(InputError, match=key):
         parse_config(changed(document, {f"text_config.dsa_config.{key}": value}))
-
-
-@pytest.mark.parametrize(
-    ("release", "changes", "name"),
-    [
-        ("kimi-k2", {"quantization_config": {"quant_method": "awq"}}, "awq"),
-        ("kimi-k2", {"quantization_config": {"quant_algo": "NVFP4"}}, "NVFP4"),
-        ("kimi-k2", {"quantization_config.fmt": "e5m2"}, "e5m2"),
-        ("kimi-k2", {"quantization_config.weight_block_size": None}, "fp8 without blocks"),
-        ("kimi-k3", {"quantization": {"bits": 4, "group_size": 64}}, "MLX"),
-        ("kimi-k3", {"quantization_config": {"quant_method": "gptq"}}, "gptq"),
-        ("kimi-k3", {"text_config.quantization_config.format": "nvfp4-pack-quantized"}, "nvfp4"),
-        ("kimi-k3", {f"{GROUP}format": "float-quantized"}, "float-quantized"),
-        ("kimi-k3", {f"{GROUP}weights.group_size": 16}, "group_size"),
-        ("kimi-k2.5", {f"{GROUP}weights.num_bits": 8}, "num_bits"),
-        ("kimi-k2.5", {f"{GROUP}weights.symmetric": False}, "symmetric"),
-        ("kimi-k2.5", {f"{GROUP}weights.actorder": "group"}, "actorder"),
-        ("kimi-k2.5", {"text_config.quantization_config.transform_config": {"a": 1}}, "transform"),
-    ],
-)
-def test_unsupported_quantisation_is_refused_by_name(document, release, changes, name):
-    with pytest.raises(InputError, match=f"{name}.* not supported"):
-        parse_blocking(changed(document(release), changes))
-
-
-def test_other_group_and_block_sizes_are_read(document):
-    int4 = changed(document("kimi-k2.5"), {f"{GROUP}weights.group_size": 128})
-    fp8 = changed(document("kimi-k2"), {"quantization_config.weight_block_size": [64, 32]})
-    assert parse_blocking(int4) == replace(Blocking(), group=128)
-    assert parse_blocking(fp8) == replace(Blocking(), block=(64, 32))

@@ -7,7 +7,7 @@ import torch
 
 import kimi_ref
 from kimi_ref import InputError
-from kimi_ref.weights.formats.decoders import decode_int4, decode_mxfp4
+from kimi_ref.weights.formats import decode_int4, decode_mxfp4
 from kimi_ref.weights.loading.checkpoint import INDEX, SINGLE
 from kimi_ref.weights.loading.inspection import inspect_checkpoint
 from kimi_ref.weights.loading.loader import read_config

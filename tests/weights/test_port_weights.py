@@ -7,8 +7,8 @@ from kimi_ref import InputError
 from kimi_ref.parity.port_weights.compare import compare_weights
 from kimi_ref.parity.port_weights.distance import compare
 from kimi_ref.presets import PRESETS
-from kimi_ref.weights.formats.decoders import decode_fp8, decode_int4, decode_mxfp4
-from kimi_ref.weights.formats.encoders import encode_fp8, encode_int4, encode_mxfp4
+from kimi_ref.weights.encoders import encode_fp8, encode_int4, encode_mxfp4
+from kimi_ref.weights.formats import decode_fp8, decode_int4, decode_mxfp4
 from kimi_ref.weights.loading.held import Held
 from kimi_ref.weights.names import weight_shapes
 from kimi_ref.weights.writing.shrink import shrink
@@ -202,7 +202,7 @@ def test_harmless_layouts_arrays_and_files(model, weights, tmp_path):
     ("given", "cause"),
     [
         ({"blk.0.attn_q.weight": torch.zeros(2)}, "none of the model's weights"),
-        ({SQUARE: torch.zeros(128, 128, dtype=torch.int8)}, "int8 cannot be decoded"),
+        ({SQUARE: torch.zeros(128, 128, dtype=torch.int8)}, "I8 cannot be decoded"),
         ({SQUARE: "text"}, "not a tensor"),
         ("absent.safetensors", "no such file"),
         (3, "expected a path or a mapping"),

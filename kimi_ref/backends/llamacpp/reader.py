@@ -13,7 +13,7 @@ from kimi_ref.backends.llamacpp import layout
 from kimi_ref.errors import InputError
 from kimi_ref.files import refuse_lfs_pointer
 from kimi_ref.model import Kimi
-from kimi_ref.weights.formats.decoders import Shape
+from kimi_ref.weights.formats import Shape
 from kimi_ref.weights.loading.held import Held
 from kimi_ref.weights.names import parameter_of, parameter_shapes
 

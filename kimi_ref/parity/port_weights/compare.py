@@ -15,8 +15,8 @@ from kimi_ref.model import Kimi
 from kimi_ref.parity.port_weights.distance import FAR, compare, distance, explain
 from kimi_ref.progress import progress
 from kimi_ref.weights.config.write import release_like
-from kimi_ref.weights.formats.decoders import Header, Shape, stored_kind
-from kimi_ref.weights.loading.accounting import FLOATS, find_problems
+from kimi_ref.weights.formats import FLOATS, Header, Shape
+from kimi_ref.weights.loading.accounting import find_problems
 from kimi_ref.weights.loading.foreign import open_foreign
 from kimi_ref.weights.loading.held import Held, row_blocks
 from kimi_ref.weights.loading.loader import Origin, build, origin_of
@@ -46,7 +46,7 @@ class _Overlay:
 
     def stored_shape(self, name: str) -> Shape | None:
         headers = self.port.source.headers
-        if stored_kind(name, headers):
+        if self.port.format(name):
             return self.headers[name].shape
         return headers[name].shape if name in headers else None
 
@@ -78,9 +78,9 @@ def _unusable(overlay: _Overlay, part: Part) -> Iterator[WeightResult]:
         name = weight_of(released.get(stored, stored))
         if kind == "extra":
             yield WeightResult(stored, 1.0, False, "not a weight of this model, so not compared")
-        elif name in overlay.usable:
+        elif kind != "undecodable" and name in overlay.usable:
             found, wanted = source.headers.get(name), overlay.headers[name].shape
-            if found and not stored_kind(name, source.headers):
+            if found and not port.format(name):
                 if found.dtype not in FLOATS:
                     raise InputError(f"{port.where}: {stored}: {found.dtype} cannot be decoded")
                 if _same_layout(name, found.shape, wanted):

@@ -14,7 +14,7 @@ from kimi_ref.parity.surgery.edits import find
 from kimi_ref.text.mla import MLA
 from kimi_ref.text.moe import Experts
 from kimi_ref.vision.encoder import Block
-from kimi_ref.weights.formats.decoders import decode_plain
+from kimi_ref.weights.formats import decode_plain
 from kimi_ref.weights.loading.on_demand import StoredMatrix
 
 _PRODUCTS = (F.linear, Tensor.matmul, Tensor.__matmul__)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from kimi_ref.testing.mechanisms.base import Draw, Mechanism
-from kimi_ref.weights.formats.decoders import decode_fp8, decode_int4, decode_mxfp4
+from kimi_ref.weights.formats import decode_fp8, decode_int4, decode_mxfp4
 
 _GROUPED = {"rows": (1, 2, 3, 8, 17), "columns": (32, 64, 96, 160, 256)}
 _BLOCK_SIDES = (1, 2, 5, 127, 128, 129, 192, 256, 257)

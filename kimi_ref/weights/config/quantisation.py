@@ -1,65 +1,247 @@
-"""A config's `quantization_config`. What cannot be decoded is refused by name."""
+"""What a checkpoint's configs say of its quantisation, in each maker's words.
 
-from collections.abc import Mapping
-from typing import Any, NoReturn
+A scheme with no decoder is only noted here. It is refused when a weight stored in it is read.
+"""
 
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from kimi_ref.files import read_json
 from kimi_ref.weights.config.fields import Fields
-from kimi_ref.weights.formats.decoders import Blocking
+from kimi_ref.weights.formats.awq import Awq
+from kimi_ref.weights.formats.base import Block, Format
+from kimi_ref.weights.formats.fp8 import Fp8
+from kimi_ref.weights.formats.gptq import Gptq
+from kimi_ref.weights.formats.identify import Precision, Quantisation, Scheme
+from kimi_ref.weights.formats.int8 import Int8
+from kimi_ref.weights.formats.mxfp4 import Mxfp4
+from kimi_ref.weights.formats.mxfp8 import Mxfp8
+from kimi_ref.weights.formats.nvfp4 import Nvfp4
+from kimi_ref.weights.formats.packed_int import PackedInt
+from kimi_ref.weights.formats.undecodable import Undecodable
 
-_CODE_TYPES = {"pack-quantized": "int", "mxfp4-pack-quantized": "float"}
-
-
-def parse_blocking(document: Mapping[str, Any], where: str = "config.json") -> Blocking:
-    top, found = Fields(document, f"{where}: "), set()
-    for owner in [top, top.section("text_config")] if "text_config" in document else [top]:
-        if owner.get("quantization", None):
-            _unsupported(owner, "quantization", f"MLX's {owner.get('quantization')!r:.80}")
-        if owner.get("quantization_config", None):
-            found.add(_blocking(owner.section("quantization_config")))
-    if len(found) > 1:
-        top.refuse("quantization_config", "disagrees with the one in text_config")
-    return found.pop() if found else Blocking()
-
-
-def _unsupported(f: Fields, key: str, name: object) -> NoReturn:
-    f.refuse(key, f"{name} is not supported; only MXFP4, symmetric INT4 and block FP8 are decoded")
+MODELOPT_CONFIG = "hf_quant_config.json"
+_BY_TENSOR, _BY_CHANNEL = (None, None), (1, None)
 
 
-def _blocking(f: Fields) -> Blocking:
-    if algorithm := f.get("quant_algo", None):
-        _unsupported(f, "quant_algo", f"{algorithm} ({f.get('quant_method', 'modelopt')})")
-    if (method := f.get("quant_method")) == "compressed-tensors":
-        return _compressed_tensors(f)
-    if method != "fp8":
-        _unsupported(f, "quant_method", method)
-    f.one_of("fmt", "e4m3", default="e4m3")
-    if f.is_null("weight_block_size", None):
-        _unsupported(f, "weight_block_size", "fp8 without blocks")
-    return Blocking(block=f.pair("weight_block_size"))
+def read_quantisation(folder: Path, document: Mapping[str, Any]) -> Quantisation:
+    """`document` is the folder's config.json. ModelOpt may describe itself only beside it."""
+    sections = list(_sections(document, str(folder / "config.json")))
+    if (path := folder / MODELOPT_CONFIG).exists():
+        modelopt = Fields(read_json(path), f"{path}: ")
+        sections.append(_optional(modelopt, "quantization") or modelopt)
+    return _combined(sections)
 
 
-def _code_type(f: Fields) -> str:
-    if (packing := str(f.get("format"))) not in _CODE_TYPES:
-        _unsupported(f, "format", packing)
-    return _CODE_TYPES[packing]
+def parse_quantisation(document: Mapping[str, Any], where: str = "config.json") -> Quantisation:
+    return _combined(list(_sections(document, where)))
 
 
-def _compressed_tensors(f: Fields) -> Blocking:
-    usual_type = _code_type(f)
-    if f.get("transform_config", None):
-        _unsupported(f, "transform_config", "a transform of the weights")
-    groups, sizes = f.section("config_groups"), set()
-    for group in map(groups.section, groups.values):
-        code_type = usual_type if group.is_null("format", None) else _code_type(group)
-        weights = group.section("weights")
-        weights.one_of("num_bits", 4)
-        weights.one_of("type", code_type, default=code_type)
-        weights.one_of("symmetric", True, default=True)
-        weights.one_of("strategy", "group", default="group")
-        weights.one_of("actorder", None, False, "weight", "static", default=None)
-        if code_type == "float":
-            weights.one_of("group_size", Blocking.group)
-        sizes.add(weights.count("group_size"))
-    if len(sizes) != 1:
-        f.refuse("config_groups", f"expected one group size, got {sorted(sizes)}")
-    return Blocking(group=sizes.pop())
+def _optional(f: Fields, key: str) -> Fields | None:
+    return f.section(key) if f.get(key, None) else None
+
+
+def _members(f: Fields, key: str) -> list[Fields]:
+    """The objects within an optional object."""
+    owner = _optional(f, key)
+    return [owner.section(name) for name in owner.values] if owner else []
+
+
+def _sections(document: Mapping[str, Any], where: str) -> Iterator[Fields]:
+    top = Fields(document, f"{where}: ")
+    for owner in filter(None, [top, _optional(top, "text_config")]):
+        if section := _optional(owner, "quantization_config"):
+            yield section
+
+
+def _combined(sections: list[Fields]) -> Quantisation:
+    schemes = dict.fromkeys(scheme for f in sections for scheme in _schemes(f))
+    unknown = [s.format.name for s in schemes if isinstance(s.format, Undecodable)]
+    transformed = any(f.get("transform_config", None) for f in sections)
+    return Quantisation(
+        schemes=tuple(s for s in schemes if not isinstance(s.format, Undecodable)),
+        kv_cache=next(filter(None, map(_kv_cache, sections)), None),
+        unknown=" or ".join(unknown) or None,
+        transformed=transformed,
+    )
+
+
+def _unknown(name: object) -> list[Scheme]:
+    return [Scheme(Undecodable(scheme=f"{name!s:.80}"))]
+
+
+def _schemes(f: Fields) -> list[Scheme]:
+    method = str(f.get("quant_method", None)).lower()
+    if "quant_algo" in f.values or method.startswith("modelopt"):
+        return _modelopt(f)
+    if f.is_null("quant_method", None) and "bits" in f.values:
+        return []  # MLX's, whose tensors say everything
+    readers = {
+        "fp8": _fp8,
+        "compressed-tensors": _compressed_tensors,
+        "quark": _quark,
+        "awq": _awq,
+        "gptq": _gptq,
+    }
+    return readers[method](f) if method in readers else _unknown(f.get("quant_method"))
+
+
+def _kv_cache(f: Fields) -> Precision | None:
+    if isinstance(f.get("kv_cache_scheme", None), dict):
+        return _precision(f.section("kv_cache_scheme"))
+    for layer in _members(f, "kv_cache_quant_config"):
+        return _quark_precision(layer, "output_tensors")
+    named = f.get("kv_cache_quant_algo", None) or f.get("kv_cache_scheme", None)
+    return "fp8" if named == "FP8" else "fp4" if named == "NVFP4" else None
+
+
+def _group(f: Fields) -> Block:
+    return _BY_CHANNEL if f.get("group_size", -1) in (-1, None) else (1, f.count("group_size"))
+
+
+def _fp8(f: Fields) -> list[Scheme]:
+    if (kind := f.get("fmt", "e4m3")) != "e4m3":
+        return _unknown(f"FP8 in {kind}")
+    in_blocks = not f.is_null("weight_block_size", None)
+    blocks = [f.pair("weight_block_size")] if in_blocks else [_BY_TENSOR, _BY_CHANNEL]
+    rounds = not f.is_null("activation_scheme", None)
+    return [Scheme(Fp8(block=block), "fp8" if rounds else None) for block in blocks]
+
+
+def _awq(f: Fields) -> list[Scheme]:
+    layout = str(f.get("version", None) or f.get("format", "gemm")).lower()
+    if (layout, f.get("bits", 4), f.get("zero_point", True)) != ("gemm", 4, True):
+        return _unknown(f"AWQ in the {layout} layout, of {f.get('bits', 4)} bits")
+    return [Scheme(Awq(block=_group(f)))] if "group_size" in f.values else []
+
+
+def _gptq(f: Fields) -> list[Scheme]:
+    layout = f.get("checkpoint_format", None) or f.get("format", "gptq")
+    if f.get("is_marlin_format", False):
+        layout = "marlin"
+    if layout not in ("gptq", "gptq_v2"):
+        return _unknown(f"GPTQ in the {layout} layout")
+    # `dynamic` gives some modules other bits or groups.
+    variants = [f, *(Fields({**f.values, **m.values}, m.where) for m in _members(f, "dynamic"))]
+    return [
+        Scheme(
+            Gptq(
+                bits=int(variant.one_of("bits", 2, 3, 4, 8, default=4)),
+                block=_group(variant),
+                zero_offset=int(layout == "gptq"),
+                indexed=bool(variant.get("desc_act", False)),
+            )
+        )
+        for variant in variants
+    ]
+
+
+def _precision(arguments: Fields | None) -> Precision | None:
+    """Of compressed-tensors' description of activations or of a cache."""
+    kind = arguments and f"{arguments.get('type', 'int')}{arguments.get('num_bits', 8)}"
+    known: dict[object, Precision] = {"float4": "fp4", "float8": "fp8", "int8": "int8"}
+    return known.get(kind)
+
+
+_PACKINGS = (
+    *("pack-quantized", "int-quantized", "float-quantized", "naive-quantized", "mxfp8-quantized"),
+    *("mxfp4-pack-quantized", "nvfp4-pack-quantized", "mixed-precision", "dense", None),
+)
+
+
+def _compressed_tensors(f: Fields) -> list[Scheme]:
+    sparsity = _optional(f, "sparsity_config")
+    if sparsity and (packing := sparsity.get("format", "dense")) != "dense":
+        return _unknown(f"compressed-tensors' {packing}")
+    schemes = []
+    for group in _members(f, "config_groups"):
+        if weights := _optional(group, "weights"):
+            packing = group.get("format", None) or f.get("format", None)
+            activations = _precision(_optional(group, "input_activations"))
+            schemes += [Scheme(x, activations) for x in _compressed_formats(weights, packing)]
+    return schemes
+
+
+def _compressed_formats(f: Fields, packing: object) -> list[Format]:
+    kind = f.get("type", "float" if "fp" in str(packing) else "int")
+    bits, strategy = f.count("num_bits"), f.get("strategy", None)
+    block = _BY_TENSOR if strategy == "tensor" else _group(f)
+    if strategy == "block":
+        block = f.pair("block_structure")
+    asymmetric = not f.flag("symmetric", True)
+    if packing in _PACKINGS and kind == "int" and 2 <= bits <= 8:
+        reordered = f.get("actorder", None) in (True, "group", "dynamic")
+        return [
+            PackedInt(bits=bits, block=block, zero_point=asymmetric, reordered=reordered),
+            Int8(bits=bits, block=block, zero_point=asymmetric),
+        ]
+    if packing in _PACKINGS and kind == "float" and not asymmetric:
+        if bits == 8:
+            return [Fp8(block=block), *[Mxfp8()] * (block == Mxfp8.block)]
+        if known := [x for x in (Mxfp4(), Nvfp4()) if (x.bits, x.block) == (bits, block)]:
+            return [*known]
+    described = f"{'asymmetric ' * asymmetric}{kind}{bits}, group_size {block[1]}"
+    return [Undecodable(scheme=f"compressed-tensors' {packing!s:.40} ({described:.60})")]
+
+
+_MODELOPT = {
+    "NVFP4": Scheme(Nvfp4(), "fp4"),
+    "W4A16_NVFP4": Scheme(Nvfp4()),
+    "W4A8_NVFP4_FP8": Scheme(Nvfp4(), "fp8"),
+    "MXFP4": Scheme(Mxfp4(), "fp4"),
+    "W4A16_MXFP4": Scheme(Mxfp4()),
+    "W4A8_MXFP4_FP8": Scheme(Mxfp4(), "fp8"),
+    "FP8": Scheme(Fp8(block=_BY_TENSOR), "fp8"),
+    "FP8_PER_CHANNEL_PER_TOKEN": Scheme(Fp8(block=_BY_CHANNEL), "fp8"),
+    "FP8_PB_WO": Scheme(Fp8()),
+    "FP8_BLOCK_SCALES": Scheme(Fp8(), "fp8"),
+    "MXFP8": Scheme(Mxfp8(), "fp8"),
+    "W8A16": Scheme(Int8()),
+}
+
+
+def _modelopt(f: Fields) -> list[Scheme]:
+    algorithm = f.get("quant_algo", None)
+    if algorithm == "MIXED_PRECISION":
+        return [scheme for layer in _members(f, "quantized_layers") for scheme in _modelopt(layer)]
+    if algorithm is None:  # only the cache is quantised
+        return []
+    if not (scheme := _MODELOPT.get(str(algorithm).upper())):
+        return _unknown(f"ModelOpt's {algorithm}")
+    if isinstance(scheme.format, Nvfp4) and not f.is_null("group_size", None):
+        scheme = scheme._replace(format=Nvfp4(block=_group(f)))
+    return [scheme]
+
+
+def _quark_stages(layer: Fields, key: str) -> list[Fields]:
+    """Quark may quantise a tensor, or its scales, in several stages."""
+    value = layer.get(key, None) or []
+    stages = value if isinstance(value, list) else [value]
+    return [Fields({key: stage}, layer.where).section(key) for stage in stages]
+
+
+def _quark_precision(layer: Fields, key: str) -> Precision | None:
+    known: dict[str, Precision] = {"fp4": "fp4", "fp8_e4m3": "fp8", "int8": "int8"}
+    return next((known.get(str(s.get("dtype"))) for s in _quark_stages(layer, key)), None)
+
+
+def _quark(f: Fields) -> list[Scheme]:
+    known: dict[str, Format] = {
+        "fp4 per_group 32": Mxfp4(),
+        "fp8_e4m3 per_tensor": Fp8(block=_BY_TENSOR),
+        "fp8_e4m3 per_channel": Fp8(block=_BY_CHANNEL),
+    }
+    layers = [*filter(None, [_optional(f, "global_quant_config")])]
+    layers += _members(f, "layer_quant_config") + _members(f, "layer_type_quant_config")
+    schemes = []
+    for layer in layers:
+        described = ", then ".join(
+            " ".join(str(s.get(k)) for k in ("dtype", "qscheme", "group_size") if s.get(k, None))
+            for s in _quark_stages(layer, "weight")
+        )
+        if described in known:
+            schemes.append(Scheme(known[described], _quark_precision(layer, "input_tensors")))
+        elif described:
+            schemes += _unknown(f"Quark's {described}")
+    return schemes

@@ -53,6 +53,16 @@ def is_tied(document: Mapping[str, Any]) -> bool:
     return bool(document.get("tie_word_embeddings")) or (isinstance(text, dict) and is_tied(text))
 
 
+def count_draft_layers(document: Mapping[str, Any], where: str = "config.json") -> int:
+    """Layers that predict further tokens, which a checkpoint stores after the model's own."""
+    f = Fields(document, f"{where}: ")
+    f, key = (
+        f.section("text_config") if f.get("text_config", None) else f,
+        "num_nextn_predict_layers",
+    )
+    return 0 if f.is_null(key, None) else f.count(key, of="layers", least=0)
+
+
 def parse_config(document: Mapping[str, Any], where: str = "config.json") -> Config:
     released = release_of(document, where).config
     top = released_keys(Fields(document, f"{where}: "))

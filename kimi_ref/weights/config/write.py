@@ -9,7 +9,7 @@ from kimi_ref.errors import InputError
 from kimi_ref.presets import RELEASES, Preset
 from kimi_ref.settings import SETTINGS
 from kimi_ref.weights.config.read import MOE_KEYS, parse_config
-from kimi_ref.weights.formats.decoders import Blocking
+from kimi_ref.weights.formats import fp8, mxfp4
 
 Document = dict[str, Any]
 
@@ -227,9 +227,9 @@ def _quantisation(kind: str) -> Document:
             "quant_method": "fp8",
             "fmt": "e4m3",
             "activation_scheme": "dynamic",
-            "weight_block_size": list(Blocking.block),
+            "weight_block_size": list(fp8.BLOCK),
         }
-    weights = {"num_bits": 4, "strategy": "group", "group_size": Blocking.group, "symmetric": True}
+    weights = {"num_bits": 4, "strategy": "group", "group_size": mxfp4.GROUP, "symmetric": True}
     weights |= (
         {"type": "int"} if kind == "int4" else {"type": "float", "scale_dtype": "torch.uint8"}
     )

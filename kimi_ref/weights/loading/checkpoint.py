@@ -17,7 +17,8 @@ from tqdm import tqdm
 
 from kimi_ref.errors import InputError
 from kimi_ref.files import read_json, refuse_lfs_pointer
-from kimi_ref.weights.formats.decoders import Header, allocate
+from kimi_ref.weights.formats import Header
+from kimi_ref.weights.formats.memory import allocate
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 STORED_DTYPES = {
@@ -27,6 +28,8 @@ STORED_DTYPES = {
     "BF16": torch.bfloat16,
     "F8_E4M3": torch.float8_e4m3fn,
     "U8": torch.uint8,
+    "I8": torch.int8,
+    "U32": torch.uint32,
     "I32": torch.int32,
     "I64": torch.int64,
 }
@@ -145,7 +148,7 @@ class Checkpoint:
     def read(self, name: str, rows: slice = slice(None)) -> Tensor:
         """Reads by offset: safetensors would parse a shard's thousands of entries each time."""
         (shape, dtype), shard, offset = self.headers[name], self.shards[name], self._offset(name)
-        first, last, _ = rows.indices(shape[0])
+        first, last, _ = rows.indices(shape[0] if shape else 1)  # a scalar is read as one row
         values = allocate((last - first, *shape[1:]), STORED_DTYPES[dtype])
         try:
             with (self.folder / shard).open("rb") as file:

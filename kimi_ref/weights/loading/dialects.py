@@ -12,7 +12,7 @@ from einops import rearrange
 from torch import Tensor
 
 from kimi_ref.config import Config
-from kimi_ref.weights.formats.decoders import Header
+from kimi_ref.weights.formats import Header
 from kimi_ref.weights.loading.store import Source
 from kimi_ref.weights.names import expert_name
 

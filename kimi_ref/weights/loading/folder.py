@@ -1,6 +1,7 @@
 """A checkpoint folder, here or on the hub: its config, and the weights of a part of it."""
 
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,10 +10,10 @@ from torch import Tensor
 from kimi_ref.errors import InputError
 from kimi_ref.files import read_json
 from kimi_ref.presets import PRESETS
-from kimi_ref.weights.config.quantisation import parse_blocking
-from kimi_ref.weights.config.read import is_tied, parse_config, release_of
-from kimi_ref.weights.formats.decoders import Header
-from kimi_ref.weights.loading.accounting import refuse_problems
+from kimi_ref.weights.config.quantisation import read_quantisation
+from kimi_ref.weights.config.read import count_draft_layers, is_tied, parse_config, release_of
+from kimi_ref.weights.formats import Header
+from kimi_ref.weights.loading.accounting import is_draft, refuse_problems
 from kimi_ref.weights.loading.checkpoint import Checkpoint, list_shards, many_names
 from kimi_ref.weights.loading.dialects import Released, respeller
 from kimi_ref.weights.loading.hub import Repo, is_repo_id, snapshot_of
@@ -25,7 +26,11 @@ class Folder:
         self.path, self.repo = path, repo
         where, document = str(path / "config.json"), read_json(path / "config.json")
         self.release = release_of(document, where).release
-        self.config, self.blocking = parse_config(document, where), parse_blocking(document, where)
+        self.config, self.quantisation = (
+            parse_config(document, where),
+            read_quantisation(path, document),
+        )
+        self.draft_layers = count_draft_layers(document, where)
         self.tied = is_tied(document)
 
     @classmethod
@@ -48,23 +53,27 @@ class Folder:
     def shards(self, needed: Callable[[str], bool]) -> dict[str, bool]:
         """Every shard, and whether it holds a tensor whose released name is `needed`."""
         respell = respeller(self.config)
-        return list_shards(self.path, lambda name: needed(respell(name)))
+
+        def is_needed(name: str) -> bool:
+            return needed(name := respell(name)) and not is_draft(
+                name, self.config, self.draft_layers
+            )
+
+        return list_shards(self.path, is_needed)
 
     def weights(self, shards: Mapping[str, bool]) -> Weights:
         """Unchecked. `shards` says which files must be there, and those are fetched."""
         if self.repo:
             self.repo.fetch(shard for shard in shards if shards[shard])
         source = Released(Checkpoint(self.path, shards), self.config, self.tied)
-        return Weights(str(self.path), self.config, source, self.blocking)
+        return Weights(str(self.path), self.config, source, self.quantisation, self.draft_layers)
 
     @many_names()
     def checked_weights(self, part: Part) -> Weights:
         weights = self.weights(self.shards(part.holds))
         refuse_problems(weights, part)
         if self.repo and not part.whole:
-            return Weights(
-                weights.where, self.config, _Widening(self, weights.source), self.blocking
-            )
+            return replace(weights, source=_Widening(self, weights.source))
         return weights
 
 

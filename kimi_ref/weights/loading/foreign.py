@@ -11,9 +11,10 @@ from torch import Tensor, nn
 from kimi_ref.config import Config
 from kimi_ref.errors import InputError
 from kimi_ref.files import read_json
-from kimi_ref.weights.config.quantisation import parse_blocking
-from kimi_ref.weights.config.read import is_tied
-from kimi_ref.weights.formats.decoders import Header
+from kimi_ref.weights.config.quantisation import read_quantisation
+from kimi_ref.weights.config.read import count_draft_layers, is_tied
+from kimi_ref.weights.formats import FLOATS, Header
+from kimi_ref.weights.formats.identify import Quantisation
 from kimi_ref.weights.loading.checkpoint import STORED_DTYPES, Checkpoint, list_shards
 from kimi_ref.weights.loading.dialects import Released, respeller
 from kimi_ref.weights.loading.hub import snapshot_of
@@ -46,7 +47,9 @@ class InMemory:
         return self._last[1]
 
     def read(self, name: str, rows: slice = slice(None)) -> Tensor:
-        return self._tensor(name)[rows].clone(memory_format=torch.contiguous_format)
+        return torch.atleast_1d(self._tensor(name))[rows].clone(
+            memory_format=torch.contiguous_format
+        )
 
 
 def open_foreign(given: Any, config: Config, part: Part) -> tuple[Weights, bool]:
@@ -68,8 +71,11 @@ def open_foreign(given: Any, config: Config, part: Part) -> tuple[Weights, bool]
         folder, shards = path.absolute().parent, {path.name: True}
     checkpoint, stated = Checkpoint(folder, shards), folder / "config.json"
     # A file of plain floats may lie beside any config.
-    described = is_folder or any(".weight_" in name for name in checkpoint.headers)
+    described = is_folder or any(h.dtype not in FLOATS for h in checkpoint.headers.values())
     document = read_json(stated) if described and stated.exists() else {}
-    blocking = parse_blocking(document, str(stated))
+    quantisation = read_quantisation(folder, document) if described else Quantisation()
     source = Released(checkpoint, config, is_tied(document))
-    return Weights(str(path), config, source, blocking), is_folder and bool(document)
+    weights = Weights(
+        str(path), config, source, quantisation, count_draft_layers(document, str(stated))
+    )
+    return weights, is_folder and bool(document)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from kimi_ref.errors import InputError
 from kimi_ref.model import Kimi
-from kimi_ref.weights.formats.decoders import Blocking, Shape
+from kimi_ref.weights.formats import Shape, fp8
 from kimi_ref.weights.loading.loader import origin_of
 from kimi_ref.weights.loading.on_demand import OnDemand
 from kimi_ref.weights.names import parameter_of, weight_shape
@@ -18,7 +18,7 @@ _BLOCK_WEIGHTS = 2**22
 
 def row_blocks(shape: Shape) -> Iterator[slice]:
     """Runs of rows that are small enough to handle at once, and never split an FP8 block."""
-    side = Blocking.block[0]
+    side = fp8.BLOCK[0]
     step = side * math.ceil(_BLOCK_WEIGHTS / math.prod(shape[1:]) / side)
     return (slice(row, min(row + step, shape[0])) for row in range(0, shape[0], step))
 

@@ -3,7 +3,7 @@
 import os
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -35,24 +35,40 @@ class Inspection:
     extra: list[Group]
     misshapen: list[Group]
     narrowed: list[Group]  # 16 bits where the release has float32; these load
+    undecodable: list[Group] = field(default_factory=list)  # in a format with no decoder here
+    declarations: list[str] = field(default_factory=list)  # the arithmetic that its config asks for
 
     @property
     def ok(self) -> bool:
-        return not (self.absent_shards or self.missing or self.extra or self.misshapen)
+        return self.verdict == "pass"
+
+    @property
+    def verdict(self) -> str:
+        if self.absent_shards or self.missing or self.extra or self.misshapen:
+            return "fail"
+        return "inconclusive" if self.undecodable else "pass"
 
     def to_dict(self) -> dict[str, Any]:
-        return {"format_version": 1, "verdict": "pass" if self.ok else "fail", **asdict(self)}
+        return {"format_version": 1, "verdict": self.verdict, **asdict(self)}
 
     def __str__(self) -> str:
         kinds = {"missing": self.missing, "extra": self.extra, "misshapen": self.misshapen}
         counts = [f"{sum(g.count for g in found):,} {kind}" for kind, found in kinds.items()]
+        headlines = {
+            "pass": "every tensor is accounted for",
+            "fail": ", ".join(counts),
+            "inconclusive": "some weights are in a format that cannot be decoded or checked",
+        }
         lines = [
-            "PASS: every tensor is accounted for" if self.ok else f"FAIL: {', '.join(counts)}",
+            f"{self.verdict.upper()}: {headlines[self.verdict]}",
             f"{self.folder}: {self.release}, {self.tensor_count:,} tensors, "
             + readable_size(self.file_bytes),
             *(f"absent shard: {shard}" for shard in self.absent_shards),
         ]
-        for kind, groups in (kinds | {"narrowed": self.narrowed}).items():
+        if self.declarations:
+            lines.append(f"its config declares: {', '.join(self.declarations)}")
+        kinds |= {"narrowed": self.narrowed, "undecodable": self.undecodable}
+        for kind, groups in kinds.items():
             lines += [f"{kind:9} {g.count:7,}  {g.pattern} {g.detail}".rstrip() for g in groups]
         return "\n".join(map(printable, lines))
 
@@ -80,7 +96,8 @@ def inspect_checkpoint(
     names: dict[tuple[str, str], list[str]] = defaultdict(list)
     for kind, name, detail in [*find_problems(weights, part), *_narrowed(weights, found.release)]:
         names[kind, detail].append(name)
-    groups: dict[str, list[Group]] = {k: [] for k in ("missing", "extra", "misshapen", "narrowed")}
+    kinds = ("missing", "extra", "misshapen", "narrowed", "undecodable")
+    groups: dict[str, list[Group]] = {kind: [] for kind in kinds}
     for (kind, detail), alike in names.items():
         groups[kind] += [Group(pattern, count, detail) for pattern, count in group_names(alike)]
     return Inspection(
@@ -89,5 +106,6 @@ def inspect_checkpoint(
         tensor_count=len(weights.source.headers),
         file_bytes=sum((found.path / shard).stat().st_size for shard in present),
         absent_shards=[shard for shard in shards if shards[shard] and shard not in present],
+        declarations=list(weights.declarations()),
         **groups,
     )

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from kimi_ref.config import Config
 from kimi_ref.presets import Storage
-from kimi_ref.weights.formats.decoders import Header, Shape
+from kimi_ref.weights.formats import Header, Shape
 from kimi_ref.weights.loading.checkpoint import STORED_DTYPES
 from kimi_ref.weights.names import UNUSED, stored_as, stored_tensors, weight_of, weight_shape
 

@@ -18,8 +18,7 @@ from kimi_ref.model import Kimi
 from kimi_ref.presets import Storage
 from kimi_ref.progress import progress
 from kimi_ref.weights.config.write import config_document, release_like
-from kimi_ref.weights.formats.decoders import Blocking, Header
-from kimi_ref.weights.formats.encoders import encode
+from kimi_ref.weights.formats import FORMATS, Header
 from kimi_ref.weights.loading.checkpoint import (
     INDEX,
     SINGLE,
@@ -121,9 +120,10 @@ def _stored_blocks(
         return
     origin, shape = origin_of(model), weight_shape(name, model.config)
     parts = {name + end: h for end, h in stored_as(name, shape, model.config, storage).items()}
+    kind = quantisation_of(name, shape, storage)
     if (
         origin
-        and origin.weights.blocking == Blocking()
+        and origin.weights.format(name) == FORMATS.get(kind or "")
         and all(origin.weights.source.headers.get(part) == header for part, header in parts.items())
         and Held(model).own(name) is None
     ):
@@ -131,12 +131,12 @@ def _stored_blocks(
             for rows in row_blocks(header.shape):
                 yield part, origin.weights.source.read(part, rows)
         return
-    kind = quantisation_of(name, shape, storage)
     for block in weight_blocks(model, name, shape, torch.float64 if kind else torch.float32):
         if kind and not block.isfinite().all():
             raise InputError(f"model: {name} is not finite, so it cannot be stored as {kind}")
-        stored = encode(kind, block) if kind else {"": block}
-        yield from ((name + end, tensor) for end, tensor in stored.items())
+        stored = FORMATS[kind].encode(block) if kind else {"weight": block}
+        stored.pop("weight_shape", None)  # that of the block
+        yield from ((name + part.removeprefix("weight"), x) for part, x in stored.items())
     if kind == "int4":
         yield f"{name}_shape", torch.tensor(shape)
     if name.endswith("A_log"):
