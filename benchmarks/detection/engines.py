@@ -17,6 +17,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from benchmarks.detection.harsh import by_name
 from kimi_ref.common.norm import RMSNorm
 from kimi_ref.model import Kimi
 from kimi_ref.parity.surgery.edits import (
@@ -262,22 +263,19 @@ def rounded_scales(port: Kimi, draw: random.Random) -> None:
         op.constants["scale"] = rounded(op.constants["scale"])
 
 
-ARITHMETIC: dict[str, Callable[[Kimi, random.Random], None]] = {
-    change.__name__.replace("_", "-"): change
-    for change in (
-        flash_attention,
-        absorbed_mla,
-        all_reduce,
-        narrow_expert_sum,
-        expert_parallel,
-        kda_intermediates,
-        kda_state,
-        fused_norms,
-        fused_activations,
-        float32_stream,
-        rounded_scales,
-    )
-}
+ARITHMETIC: dict[str, Callable[[Kimi, random.Random], None]] = by_name(
+    flash_attention,
+    absorbed_mla,
+    all_reduce,
+    narrow_expert_sum,
+    expert_parallel,
+    kda_intermediates,
+    kda_state,
+    fused_norms,
+    fused_activations,
+    float32_stream,
+    rounded_scales,
+)
 
 
 def use_arithmetic(port: Kimi, names: Iterable[str], seed: int) -> Kimi:

@@ -99,22 +99,23 @@ def fast_decays(weights: Weights, draw: random.Random) -> None:
         a_log += 2
 
 
-EDITS: dict[str, Callable[[Weights, random.Random], None]] = {
-    edit.__name__.replace("_", "-"): edit
-    for edit in (
-        sink,
-        massive,
-        heavy_tails,
-        norm_gains,
-        outlying_channels,
-        sharp_attention,
-        small_branches,
-        dead_experts,
-        offset_biases,
-        slow_decays,
-        fast_decays,
-    )
-}
+def by_name(*functions: Callable) -> dict[str, Callable]:
+    return {function.__name__.replace("_", "-"): function for function in functions}
+
+
+EDITS: dict[str, Callable[[Weights, random.Random], None]] = by_name(
+    sink,
+    massive,
+    heavy_tails,
+    norm_gains,
+    outlying_channels,
+    sharp_attention,
+    small_branches,
+    dead_experts,
+    offset_biases,
+    slow_decays,
+    fast_decays,
+)
 KDA_EDITS = ("slow-decays", "fast-decays")
 
 

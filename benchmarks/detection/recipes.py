@@ -16,7 +16,7 @@ from benchmarks.detection.models import MANY_HEADS, SEEDED, SMOLLM2, TRAINED, WI
 
 PRECISIONS = ("bfloat16", "bfloat16", "float16", "float32")
 FULL_TAPS, SPARSE_TAPS = ("standard", "all"), ("layers", "some", "logits")
-SIZES = (0.1, 0.3, 0.05, 1.0, 0.02)  # of a fault: how far its gain is from 1
+SIZES = (0.02, 0.05, 0.1, 0.3, 1.0)  # of a fault: how far its gain is from 1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,7 +81,7 @@ def _honest(number: int) -> Recipe:
     )
     if number % 25 == 0:
         split = {"edits": ("outlying-channels",), "arithmetic": ("all-reduce",)}
-        return replace(recipe, **split, precision="bfloat16", taps="standard")
+        return replace(recipe, **split, precision="bfloat16", taps=FULL_TAPS[number // 25 % 2])
     return recipe
 
 
@@ -101,7 +101,7 @@ def _faulty(name: str, number: int) -> Recipe:
         precision=draw.choice([*PRECISIONS, "bfloat16", "bfloat16"]),
         arithmetic=_arithmetic(draw),
         fault=name,
-        gain=1 + draw.choice([-1, 1]) * SIZES[number % len(SIZES)] if fault.sized else 1.0,
+        gain=1 + draw.choice([-1, 1]) * draw.choice(SIZES) if fault.sized else 1.0,
     )
 
 
