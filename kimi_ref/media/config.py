@@ -1,4 +1,4 @@
-"""What selects the preprocessing, and each release's values."""
+"""The settings of preprocessing, and each release's values."""
 
 from dataclasses import dataclass, replace
 from typing import Literal
@@ -29,7 +29,7 @@ class VideoConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class MediaConfig:
-    image_patches: int  # a soft budget: padding may exceed it
+    image_patches: int  # the target of resizing, which padding may exceed
     side_patches: int = 512
     long_side: Literal["shrink", "refuse"] = "shrink"
     patch_size: int = 14

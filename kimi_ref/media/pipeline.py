@@ -1,4 +1,4 @@
-"""`preprocess`, and what can be known of its result without running it."""
+"""`preprocess`, and the sizes and token counts of its result without decoding a picture."""
 
 import math
 from collections.abc import Iterable, Iterator
@@ -11,34 +11,34 @@ from torch import Tensor
 from kimi_ref.errors import InputError
 from kimi_ref.limits import check_limit
 from kimi_ref.media.config import MediaConfig, Size
-from kimi_ref.media.footage import Footage, Picture, Video, decoding, open_footage
 from kimi_ref.media.plan import Item, plan_item, plan_items
 from kimi_ref.media.settings import MediaSource, media_config
 from kimi_ref.media.steps import has_alpha, normalise, to_levels, to_patches
+from kimi_ref.media.visuals import Picture, Video, Visual, decoding, open_visuals
 
 Items = Iterable[Picture | Video | list[Picture] | tuple[Picture, ...]] | Picture | Video
-Plans = list[tuple[Footage, list[Item]]]
+Plans = list[tuple[Visual, list[Item]]]
 
 
-def pictures(footage: Footage, items: list[Item]) -> Iterator[tuple[Item, Image.Image]]:
+def pictures(visual: Visual, items: list[Item]) -> Iterator[tuple[Item, Image.Image]]:
     """Each frame that the items use, decoded."""
     wanted = [(item, frame) for item in items for frame in item.frames]
-    for (item, _), image in zip(wanted, footage.read([n for _, n in wanted]), strict=True):
-        if footage.frames is not None:  # video is true colour, however a file packs its frames
-            with decoding(footage.name):
+    for (item, _), image in zip(wanted, visual.read([n for _, n in wanted]), strict=True):
+        if visual.frames is not None:  # video is true colour, however a file packs its frames
+            with decoding(visual.name):
                 image = image.convert("RGBA" if has_alpha(image) else "RGB")
         yield item, image
 
 
-def frame_patches(footage: Footage, items: list[Item], config: MediaConfig) -> Iterator[Tensor]:
-    for item, image in pictures(footage, items):
-        with decoding(footage.name):
+def frame_patches(visual: Visual, items: list[Item], config: MediaConfig) -> Iterator[Tensor]:
+    for item, image in pictures(visual, items):
+        with decoding(visual.name):
             levels = to_levels(image, item.resized, config)
         yield torch.from_numpy(to_patches(normalise(levels, config), config))
 
 
 def plan_all(items: Items, config: MediaConfig) -> Plans:
-    plans = [(footage, plan_items(footage, config)) for footage in open_footage(items)]
+    plans = [(visual, plan_items(visual, config)) for visual in open_visuals(items)]
     patches = sum(math.prod(item.grid) for _, planned in plans for item in planned)
     check_limit("items", patches, "patches")
     return plans
@@ -57,8 +57,8 @@ def preprocess(items: Items, source: MediaSource) -> dict[str, Tensor]:
     grids = torch.tensor([item.grid for _, planned in plans for item in planned])
     shape = (int(grids.prod(1).sum()), 3, config.patch_size, config.patch_size)
     pixel_values, end = torch.empty(shape, dtype=torch.float32), 0
-    for footage, planned in plans:
-        for patches in frame_patches(footage, planned, config):
+    for visual, planned in plans:
+        for patches in frame_patches(visual, planned, config):
             pixel_values[end : end + len(patches)] = patches
             end += len(patches)
     return {"pixel_values": pixel_values, "grid_thws": grids}

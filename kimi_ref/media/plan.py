@@ -7,7 +7,7 @@ import numpy as np
 
 from kimi_ref.errors import InputError
 from kimi_ref.media.config import MediaConfig, Size, VideoConfig
-from kimi_ref.media.footage import Footage
+from kimi_ref.media.visuals import Visual
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,15 +23,15 @@ class Item:
     timestamp: str | None = None  # of a chunk's first frame
 
 
-def resized_size(size: Size, budget: int, config: MediaConfig) -> Size:
-    """Shrink to about `budget` patches, keeping the proportions. Nothing grows."""
+def resized_size(size: Size, max_patches: int, config: MediaConfig) -> Size:
+    """Shrink to about `max_patches` patches, keeping the proportions. Nothing grows."""
     (width, height), patch = size, config.patch_size
     if config.long_side == "refuse":
         patches = (width // patch) * (height // patch)
-        scale = math.sqrt(budget / patches) if patches > budget else 1.0
+        scale = math.sqrt(max_patches / patches) if patches > max_patches else 1.0
     else:
         patches, longest = max(1, width // patch) * max(1, height // patch), config.side_patches
-        scale = min(1.0, math.sqrt(budget / patches), longest * patch / max(size))
+        scale = min(1.0, math.sqrt(max_patches / patches), longest * patch / max(size))
     return max(1, int(width * scale)), max(1, int(height * scale))
 
 
@@ -43,12 +43,12 @@ def padded_size(size: Size, config: MediaConfig) -> Size:
 def plan_item(
     name: str,
     size: Size,
-    budget: int,
+    max_patches: int,
     config: MediaConfig,
     frames: tuple[int, ...] = (0,),
     timestamp: str | None = None,
 ) -> Item:
-    resized = resized_size(size, budget, config)
+    resized = resized_size(size, max_patches, config)
     columns, rows = (side // config.patch_size for side in padded_size(resized, config))
     most = config.side_patches - (config.long_side == "refuse")
     if max(rows, columns) > most:
@@ -67,14 +67,14 @@ def plan_item(
     )
 
 
-def sample_frames(footage: Footage, config: MediaConfig) -> list[int]:
+def sample_frames(visual: Visual, config: MediaConfig) -> list[int]:
     """Evenly spaced from the first frame to the last. Both roundings are half to even."""
-    video, frames = config.video, footage.frames
+    video, frames = config.video, visual.frames
     assert video and frames
-    fps = footage.fps or video.sample_fps
+    fps = visual.fps or video.sample_fps
     count = round(frames * min(video.sample_fps, fps) / fps)
     if video.rule == "sglang":
-        resized = resized_size(footage.size, video.frame_patches, config)
+        resized = resized_size(visual.size, video.frame_patches, config)
         patches = math.prod(math.ceil(side / config.patch_size) for side in resized)
         count = min(count, video.max_frames or count)
         count = min(count, video.total_patches // patches) if video.total_patches else count
@@ -89,24 +89,27 @@ def timestamp(frame: int, fps: float, video: VideoConfig) -> str:
     return f"{seconds // 3600:02}:{seconds // 60 % 60:02}:{seconds % 60:02}.{milliseconds:03}"
 
 
-def plan_chunks(footage: Footage, samples: list[int], config: MediaConfig) -> list[Item]:
+def plan_chunks(visual: Visual, samples: list[int], config: MediaConfig) -> list[Item]:
     video, items = config.video, []
     assert video
     for start in range(0, len(samples), video.chunk_frames):
-        frames, budget = tuple(samples[start : start + video.chunk_frames]), video.frame_patches
+        frames, max_patches = (
+            tuple(samples[start : start + video.chunk_frames]),
+            video.frame_patches,
+        )
         if video.rule == "moonshot" and video.total_patches:
-            budget = min(budget, round(video.total_patches / len(frames)))
-        time = timestamp(frames[0], footage.fps or video.sample_fps, video)
-        items.append(plan_item(footage.name, footage.size, budget, config, frames, time))
+            max_patches = min(max_patches, round(video.total_patches / len(frames)))
+        time = timestamp(frames[0], visual.fps or video.sample_fps, video)
+        items.append(plan_item(visual.name, visual.size, max_patches, config, frames, time))
     return items
 
 
-def plan_items(footage: Footage, config: MediaConfig) -> list[Item]:
-    if footage.frames is None:
-        return [plan_item(footage.name, footage.size, config.image_patches, config)]
+def plan_items(visual: Visual, config: MediaConfig) -> list[Item]:
+    if visual.frames is None:
+        return [plan_item(visual.name, visual.size, config.image_patches, config)]
     if config.video is None:
         raise InputError(
-            f"{footage.name}: is a video, and this release takes only stills; "
+            f"{visual.name}: is a video, and this release takes only stills; "
             "for an animation's first frame, give Image.open(file).copy()"
         )
-    return plan_chunks(footage, sample_frames(footage, config), config)
+    return plan_chunks(visual, sample_frames(visual, config), config)

@@ -1,4 +1,4 @@
-"""The steps from one decoded picture to its patches."""
+"""The steps from one decoded picture to its patches. A level is a pixel value from 0 to 255."""
 
 import numpy as np
 from einops import rearrange

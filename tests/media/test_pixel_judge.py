@@ -1,4 +1,4 @@
-"""The backends here are written apart from the catalogue of slips, as a port would write them."""
+"""The backends here are written as a port would write them, apart from the known mistakes."""
 
 import json
 import math
@@ -71,7 +71,7 @@ def names(result):
 
 
 CLIP = torch.tensor([[0.48145466, 0.4578275, 0.40821073], [0.26862954, 0.26130258, 0.27577711]])
-SLIPS = {
+MISTAKES = {
     "exif-applied": {"load": ImageOps.exif_transpose},
     "alpha-on-white": {"load": lambda image: on(image, "white")},
     "alpha-on-black": {"load": lambda image: on(image, "black")},
@@ -93,16 +93,16 @@ SLIPS = {
 }
 
 
-@pytest.mark.parametrize("slip", SLIPS)
-def test_a_slip_fails_and_is_named(models, slip):
+@pytest.mark.parametrize("mistake", MISTAKES)
+def test_a_mistake_fails_and_is_named(models, mistake):
     model, image = models["kimi-k2.5"], turned(photo(4))
-    pixels, grids = port(model, image, **SLIPS[slip])
+    pixels, grids = port(model, image, **MISTAKES[mistake])
     result = judge_pixels(model, [image], pixels, grids)
-    assert not result.ok and names(result) == {slip}
-    assert (result.tap == "grid_thws") == (slip in ("exif-applied", "cropped-not-padded"))
+    assert not result.ok and names(result) == {mistake}
+    assert (result.tap == "grid_thws") == (mistake in ("exif-applied", "cropped-not-padded"))
 
 
-def test_slips_made_together_are_all_named(models):
+def test_mistakes_made_together_are_all_named(models):
     model, image = models["kimi-k2.5"], turned(photo(4))
     load = lambda image: on(ImageOps.exif_transpose(image), "white")  # noqa: E731
     pixels, grids = port(model, image, load, by_torch(mode="bicubic"))
@@ -115,9 +115,9 @@ def test_slips_made_together_are_all_named(models):
 
 def test_k3_needs_its_chessboard_and_the_files_own_mode(models):
     model, palette = models["kimi-k3"], photo().convert("P")
-    for image, slip in [(photo(4), "alpha-discarded"), (palette, "rgb-too-early")]:
+    for image, mistake in [(photo(4), "alpha-discarded"), (palette, "rgb-too-early")]:
         assert judge_pixels(model, [image], **preprocess([image], model)).ok
-        assert names(judge_pixels(model, [image], *port(model, image))) == {slip}
+        assert names(judge_pixels(model, [image], *port(model, image))) == {mistake}
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.float16, torch.bfloat16])
@@ -142,7 +142,7 @@ def test_honest_arithmetic_passes_and_two_levels_in_one_value_do_not(models, dty
 
 
 @pytest.mark.parametrize(
-    "slip, message",
+    "mistake, message",
     [
         ({"fill": 77.0}, "all in the padding, by up to 77 "),
         ({"fill": math.nan}, "not finite"),
@@ -150,9 +150,9 @@ def test_honest_arithmetic_passes_and_two_levels_in_one_value_do_not(models, dty
         ({"scale": lambda x: (x / 255) ** 1.02 * 2 - 1}, "values differ"),
     ],
 )
-def test_an_unknown_slip_is_described_and_not_misnamed(models, slip, message):
+def test_an_unknown_mistake_is_described_and_not_misnamed(models, mistake, message):
     model = models["kimi-k2.5"]
-    result = judge_pixels(model, [photo()], *port(model, photo(), **slip))
+    result = judge_pixels(model, [photo()], *port(model, photo(), **mistake))
     assert not result.ok and not result.diagnosis and message in result.message
 
 
@@ -166,21 +166,21 @@ def test_items_are_judged_in_order_and_counted(models):
 
 
 @pytest.mark.parametrize(
-    "kept, slip",
+    "kept, mistake",
     [
         ([0, 2, 4, 5, 7, 9], None),
         ([0, 1, 3, 5, 6, 8], "frames-floored"),
         (range(10), "frames-not-sampled"),
     ],
 )
-def test_the_sampling_of_a_video(models, kept, slip):
+def test_the_sampling_of_a_video(models, kept, mistake):
     model, frames = models["kimi-k2.5"], [noise(28, 28, n) for n in range(10)]
     media = preprocess([[frames[n] for n in kept], photo()], model)
     result = judge_pixels(model, [Video(frames, fps=10 / 3), photo()], **media)
-    assert result.ok == (slip is None) and names(result) == {slip} - {None}
+    assert result.ok == (mistake is None) and names(result) == {mistake} - {None}
 
 
-def test_diff_reports_the_slip_first(models, tmp_path):
+def test_diff_reports_the_mistake_first(models, tmp_path):
     model = models["kimi-k2.5"]
     photo().save(tmp_path / "cat.png")
     pixels, grids = port(model, photo(), fill=127.5)

@@ -1,4 +1,4 @@
-"""Judges a backend's `pixel_values` and grids against the original files, and names the slip."""
+"""Judges a backend's `pixel_values` and grids against the original files, and names the mistake."""
 
 import math
 from collections.abc import Sequence
@@ -10,22 +10,22 @@ from torch import Tensor
 
 from kimi_ref.errors import InputError
 from kimi_ref.media.config import MediaConfig
-from kimi_ref.media.footage import Footage
 from kimi_ref.media.pipeline import Plans, frame_patches, plan_all
 from kimi_ref.media.plan import Item
 from kimi_ref.media.settings import media_config
+from kimi_ref.media.visuals import Visual
 from kimi_ref.model import Kimi
 from kimi_ref.parity.dtypes import NARROWEST_FIRST
-from kimi_ref.parity.pixels.slips import Grid, Recipe, Slip, slips
+from kimi_ref.parity.pixels.mistakes import Grid, PixelMistake, Preprocessor, pixel_mistakes
 from kimi_ref.parity.report import Explanation
 from kimi_ref.parity.taps.inputs import plan_case
 
 LEVEL = 1 / 255
 MARGIN = 1.5  # over the honest error, which keeps bfloat16's budget under one level
 SLACK = 3 * LEVEL  # in diagnosis alone: another library's rounding, sharpened by the filter
-MOST_SLIPS = 3
-LEADS = 2  # how many partial explanations are followed up, if
-PROGRESS = 0.9  # they leave less than this share of the error
+MOST_MISTAKES = 3
+BEAM = 2  # how many partial explanations are followed up
+PROGRESS = 0.9  # one is followed up only if it leaves less than this share of the error
 
 
 class PixelResult(NamedTuple):
@@ -40,7 +40,7 @@ class PixelResult(NamedTuple):
 
 
 class Trial(NamedTuple):
-    slips: tuple[Slip, ...]
+    mistakes: tuple[PixelMistake, ...]
     worst: float
     mean: float
 
@@ -63,55 +63,61 @@ def _budget(values: Tensor, config: MediaConfig) -> float:
     return MARGIN * honest + 4 * torch.finfo(torch.float32).eps
 
 
-class Given(NamedTuple):
+class DumpedItems(NamedTuple):
     """The backend's items from some point on."""
 
     grids: list[Grid]
     patches: tuple[Tensor, ...]
     budget: float
-    last: bool  # no other footage can own the items that follow
+    last: bool  # no later image or video can own the items that follow
 
     def holds(self, grids: Sequence[Grid]) -> bool:
         return (self.grids if self.last else self.grids[: len(grids)]) == grids
 
 
-def _diagnose(footage: Footage, number: int, given: Given, config: MediaConfig) -> list[Slip]:
-    """The fewest slips that together reproduce an item. Each round adds one to the best leads."""
-    resized = lru_cache(LEADS + 1)(lambda recipe: recipe.resized(footage, number))
-    golden_grids, golden = Recipe(config).finish(resized(Recipe(config).first_half()))
+def _diagnose(
+    visual: Visual, number: int, given: DumpedItems, config: MediaConfig
+) -> list[PixelMistake]:
+    """The fewest mistakes that together reproduce an item. Found by beam search."""
+    resized = lru_cache(BEAM + 1)(lambda preprocessor: preprocessor.resized(visual, number))
+    golden_grids, golden = Preprocessor(config).finish(
+        resized(Preprocessor(config).up_to_resizing())
+    )
 
-    def attempt(*chosen: Slip) -> Trial | None:
-        recipe = reduce(lambda recipe, slip: slip.apply(recipe), chosen, Recipe(config))
+    def attempt(*chosen: PixelMistake) -> Trial | None:
+        preprocessor = reduce(
+            lambda preprocessor, mistake: mistake.apply(preprocessor), chosen, Preprocessor(config)
+        )
         try:
-            grids, patches = recipe.finish(resized(recipe.first_half()))
-        except InputError:  # no backend could have made this slip on this file
+            grids, patches = preprocessor.finish(resized(preprocessor.up_to_resizing()))
+        except InputError:  # no backend could have made this mistake on this file
             return None
         if chosen and grids == golden_grids and (patches == golden).all():
             return None
         if not given.holds(grids) or number >= len(grids):
             return Trial(chosen, math.inf, math.inf)
-        errors = _errors(given.patches[number], torch.from_numpy(patches), recipe.config)
+        errors = _errors(given.patches[number], torch.from_numpy(patches), preprocessor.config)
         return Trial(chosen, float(errors.max()), float(errors.mean()))
 
     unexplained = attempt()
     assert unexplained
-    leads, near = [unexplained], min(LEVEL, unexplained.mean / 4)
-    candidates = slips(config, true_colour=next(footage.read([0])).mode == "RGB")
-    for size in range(1, MOST_SLIPS + 1):
+    beam, near = [unexplained], min(LEVEL, unexplained.mean / 4)
+    candidates = pixel_mistakes(config, true_colour=next(visual.read([0])).mode == "RGB")
+    for size in range(1, MOST_MISTAKES + 1):
         trials = [
             trial
-            for lead in leads
-            for slip in candidates
-            if all(slip.stage != s.stage for s in lead.slips)
-            and (trial := attempt(*lead.slips, slip))
+            for best in beam
+            for mistake in candidates
+            if all(mistake.step != s.step for s in best.mistakes)
+            and (trial := attempt(*best.mistakes, mistake))
         ]
-        candidates = [trial.slips[0] for trial in trials] if size == 1 else candidates
+        candidates = [trial.mistakes[0] for trial in trials] if size == 1 else candidates
         trials.sort(key=lambda trial: trial.mean)
         for trial in trials:
-            rounded = trial.mean < near and not all(slip.exact for slip in trial.slips)
+            rounded = trial.mean < near and not all(mistake.exact for mistake in trial.mistakes)
             if trial.worst <= given.budget + SLACK * rounded:
-                return list(trial.slips)
-        leads = [trial for trial in trials if trial.mean < PROGRESS * leads[0].mean][:LEADS]
+                return list(trial.mistakes)
+        beam = [trial for trial in trials if trial.mean < PROGRESS * beam[0].mean][:BEAM]
     return []
 
 
@@ -136,14 +142,14 @@ def _label(item: Item) -> str:
 
 
 def _compare(
-    footage: Footage, items: list[Item], given: Given, config: MediaConfig
+    visual: Visual, items: list[Item], given: DumpedItems, config: MediaConfig
 ) -> tuple[int, PixelResult]:
-    """The footage's first wrong item, if there is one, and the result up to it."""
+    """An image's or video's first wrong item, if there is one, and the result up to it."""
     if not given.holds(expected := [item.grid for item in items]):
         found = given.grids if given.last else given.grids[: len(items)]
-        message = f"{footage.name}: expected grids {expected[:8]}, got {found[:8]}"
+        message = f"{visual.name}: expected grids {expected[:8]}, got {found[:8]}"
         return 0, PixelResult(False, "grid_thws", math.inf, 0.0, (), message)
-    largest, frames = 0.0, frame_patches(footage, items, config)
+    largest, frames = 0.0, frame_patches(visual, items, config)
     for number, item in enumerate(items):
         golden = torch.cat([next(frames) for _ in item.frames])
         errors = _errors(given.patches[number], golden, config)
@@ -153,10 +159,10 @@ def _compare(
     return 0, PixelResult(True, "pixel_values", largest, given.budget)
 
 
-def _misplaced(later: Plans, given: Given, config: MediaConfig) -> tuple[Explanation, ...]:
-    for footage, items in later:
-        if _compare(footage, items, given._replace(last=False), config)[1].ok:
-            fix = f"Keep the items in prompt order: {footage.name} comes too early."
+def _misplaced(later: Plans, given: DumpedItems, config: MediaConfig) -> tuple[Explanation, ...]:
+    for visual, items in later:
+        if _compare(visual, items, given._replace(last=False), config)[1].ok:
+            fix = f"Keep the items in prompt order: {visual.name} comes too early."
             return (Explanation(name="items-out-of-order", fix=fix),)
     return ()
 
@@ -168,18 +174,18 @@ def judge_pixels(model: Kimi, images: Any, pixel_values: Tensor, grid_thws: Tens
     case = plan_case(model, {"pixel_values": pixel_values, "grid_thws": grid_thws})
     values, grids = case.inputs["pixel_values"].detach().cpu(), list(map(tuple, case.grids))
     values = values.float() if values.dtype.itemsize == 1 else values
-    if len(plans) != len(grids) and all(footage.frames is None for footage, _ in plans):
+    if len(plans) != len(grids) and all(visual.frames is None for visual, _ in plans):
         raise InputError(f"images: there are {len(plans)}, but grid_thws has {len(grids)} items")
     patches, budget = values.split([math.prod(grid) for grid in grids]), _budget(values, config)
 
     largest, start = 0.0, 0
-    for n, (footage, items) in enumerate(plans, 1):
-        given = Given(grids[start:], patches[start:], budget, last=n == len(plans))
-        number, result = _compare(footage, items, given, config)
+    for n, (visual, items) in enumerate(plans, 1):
+        given = DumpedItems(grids[start:], patches[start:], budget, last=n == len(plans))
+        number, result = _compare(visual, items, given, config)
         if not result.ok:
             diagnosis = _misplaced(plans[n:], given, config) or tuple(
-                Explanation(name=slip.name, fix=slip.fix)
-                for slip in _diagnose(footage, number, given, config)
+                Explanation(name=mistake.name, fix=mistake.fix)
+                for mistake in _diagnose(visual, number, given, config)
             )
             return result._replace(diagnosis=diagnosis)
         largest, start = max(largest, result.error), start + len(items)

@@ -1,4 +1,4 @@
-"""Whatever the user gave, as a still or a video whose frames are decoded only when asked for."""
+"""Whatever the user gave, as an image or a video whose frames are decoded only when asked for."""
 
 import math
 import os
@@ -35,12 +35,14 @@ class Video:
 
 
 @dataclass(frozen=True)
-class Footage:
+class Visual:
+    """One image or one video, of which only the header has been read."""
+
     name: str
     size: Size
     read: Callable[[Sequence[int]], Iterator[Image.Image]]  # these frames, in rising order
-    frames: int | None = None  # None: a still
-    fps: float | None = None  # None: already sampled
+    frames: int | None = None  # None for an image
+    fps: float | None = None  # None if the frames are already sampled
 
 
 @contextmanager
@@ -113,7 +115,7 @@ def _read_animation(
             yield image.copy()
 
 
-def _animation(picture: Picture, name: str, fps: float | None) -> Footage:
+def _animation(picture: Picture, name: str, fps: float | None) -> Visual:
     with _opened(picture, name) as image:
         first = int(bool(image.info.get("default_image")))  # an APNG's poster is not played
         size, frames = image.size, getattr(image, "n_frames", 1) - first
@@ -124,10 +126,10 @@ def _animation(picture: Picture, name: str, fps: float | None) -> Footage:
         if not milliseconds > 0:
             raise InputError(f"{name}: its frames have no duration; give Video(file, fps=...)")
         fps = 1000 * frames / milliseconds
-    return Footage(name, size, read, frames, fps)
+    return Visual(name, size, read, frames, fps)
 
 
-def _frames(pictures: Iterable[Picture], place: str, fps: float | None) -> Footage:
+def _frames(pictures: Iterable[Picture], place: str, fps: float | None) -> Visual:
     named: list[tuple[Picture, str]] = []
     stored = isinstance(pictures, Sequence)
     for n, picture in enumerate(pictures):
@@ -144,10 +146,10 @@ def _frames(pictures: Iterable[Picture], place: str, fps: float | None) -> Foota
     for picture, name in named[1:]:
         if (other := _size(picture, name)) != size:
             raise InputError(f"{name}: is {other}, but the video's first frame is {size}")
-    return Footage(place, size, partial(_read_pictures, named), len(named), fps)
+    return Visual(place, size, partial(_read_pictures, named), len(named), fps)
 
 
-def _footage(item: Any, place: str) -> Footage:
+def _visual(item: Any, place: str) -> Visual:
     if isinstance(item, list | tuple):
         item = Video(item)
     if not isinstance(item, Video):
@@ -156,7 +158,7 @@ def _footage(item: Any, place: str) -> Footage:
             animated = _is_animated(image)
         if animated:
             return _animation(item, name, None)
-        return Footage(name, _size(item, name), partial(_read_pictures, [(item, name)]))
+        return Visual(name, _size(item, name), partial(_read_pictures, [(item, name)]))
     if item.fps is not None and not (isinstance(item.fps, Real) and 1e-6 < item.fps < 1e6):
         raise InputError(f"{place}: fps must be a positive number, got {item.fps!r}")
     fps = item.fps and float(item.fps)
@@ -165,9 +167,9 @@ def _footage(item: Any, place: str) -> Footage:
     return _animation(item.frames, _name(item.frames, place), fps)
 
 
-def open_footage(items: Any) -> list[Footage]:
+def open_visuals(items: Any) -> list[Visual]:
     single = isinstance(items, str | bytes) or not isinstance(items, Iterable)
-    footage = [_footage(item, f"items[{n}]") for n, item in enumerate([items] if single else items)]
-    if not footage:
+    visuals = [_visual(item, f"items[{n}]") for n, item in enumerate([items] if single else items)]
+    if not visuals:
         raise InputError("items: give at least one image or video")
-    return footage
+    return visuals

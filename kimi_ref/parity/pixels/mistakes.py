@@ -1,4 +1,4 @@
-"""Known slips in preprocessing, each a change to the recipe that makes an item's patches."""
+"""Known mistakes in preprocessing, each a change to one step of it."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -12,10 +12,10 @@ from einops import rearrange
 from PIL import Image, ImageOps
 
 from kimi_ref.media.config import RELEASED, Background, MediaConfig, Size
-from kimi_ref.media.footage import Footage, decoding
 from kimi_ref.media.pipeline import pictures
 from kimi_ref.media.plan import Item, padded_size, plan_chunks, plan_items
 from kimi_ref.media.steps import blend, has_alpha, normalise, to_levels, to_patches, to_rgb
+from kimi_ref.media.visuals import Visual, decoding
 
 Levels = np.ndarray  # [H, W, 3], from 0 to 255
 Grid = tuple[int, ...]
@@ -29,35 +29,35 @@ class Resized(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Recipe:
-    """By default, what `preprocess` does."""
+class Preprocessor:
+    """The steps of `preprocess`, each of which a mistake can replace."""
 
     config: MediaConfig
     upright: bool = False
-    plan: Callable[[Footage, MediaConfig], list[Item]] = plan_items
+    plan: Callable[[Visual, MediaConfig], list[Item]] = plan_items
     resize: Callable[[Image.Image, Size, MediaConfig], Levels] = to_levels
     pad: Callable[[Levels, MediaConfig], Levels] | None = None
     reversed_channels: bool = False
     cut: Callable[[np.ndarray, MediaConfig], np.ndarray] = to_patches
     transposed_grid: bool = False
 
-    def first_half(self) -> "Recipe":
-        """Only what bears on `resized`, so that recipes can share its result."""
+    def up_to_resizing(self) -> "Preprocessor":
+        """Only what bears on `resized`, so that preprocessors can share its result."""
         config = replace(self.config, mean=(), std=())
-        return Recipe(config, self.upright, self.plan, self.resize)
+        return Preprocessor(config, self.upright, self.plan, self.resize)
 
-    def resized(self, footage: Footage, number: int) -> Resized:
-        footage = _upright(footage) if self.upright else footage
-        items = self.plan(footage, self.config)
+    def resized(self, visual: Visual, number: int) -> Resized:
+        visual = _upright(visual) if self.upright else visual
+        items = self.plan(visual, self.config)
         item = items[min(number, len(items) - 1)]
-        with decoding(footage.name):
+        with decoding(visual.name):
             frames = [
-                self.resize(x, item.resized, self.config) for _, x in pictures(footage, [item])
+                self.resize(x, item.resized, self.config) for _, x in pictures(visual, [item])
             ]
         return Resized(items, item, frames)
 
     def finish(self, resized: Resized) -> tuple[list[Grid], np.ndarray]:
-        """The grids of all the footage's items, and the patches of the chosen one."""
+        """The grids of all its items, and the patches of the chosen one."""
         (items, item, frames), config = resized, self.config
         if self.pad:
             frames = [self.pad(x[: item.resized[1], : item.resized[0]], config) for x in frames]
@@ -68,27 +68,27 @@ class Recipe:
         return grids, np.concat([self.cut(normalise(x, config), config) for x in frames])
 
 
-class Slip(NamedTuple):
+class PixelMistake(NamedTuple):
     name: str  # several may share one, as variants
-    stage: str  # a backend makes at most one slip in each
+    step: str  # a backend makes at most one mistake in each
     fix: str
-    changes: dict[str, Any]  # to the recipe, or to its config
+    changes: dict[str, Any]  # to the preprocessor, or to its config
     exact: bool = True  # otherwise another library may round it differently
 
-    def apply(self, recipe: Recipe) -> Recipe:
-        settings = {key: v for key, v in self.changes.items() if hasattr(recipe.config, key)}
+    def apply(self, preprocessor: Preprocessor) -> Preprocessor:
+        settings = {key: v for key, v in self.changes.items() if hasattr(preprocessor.config, key)}
         steps = {key: v for key, v in self.changes.items() if key not in settings}
-        return replace(recipe, config=replace(recipe.config, **settings), **steps)
+        return replace(preprocessor, config=replace(preprocessor.config, **settings), **steps)
 
 
-def _upright(footage: Footage) -> Footage:
+def _upright(visual: Visual) -> Visual:
     def read(frames: Any) -> Iterator[Image.Image]:
-        for image in footage.read(frames):
-            with decoding(footage.name):
+        for image in visual.read(frames):
+            with decoding(visual.name):
                 ImageOps.exif_transpose(image, in_place=True)
             yield image
 
-    return replace(footage, read=read, size=next(read([0])).size)
+    return replace(visual, read=read, size=next(read([0])).size)
 
 
 def _padded(levels: Levels, config: MediaConfig, centred: bool = False, **how: Any) -> Levels:
@@ -138,25 +138,25 @@ def _in_order(values: np.ndarray, config: MediaConfig, pattern: str) -> np.ndarr
     return patches.reshape(-1, 3, side, side)
 
 
-def _sampled(footage: Footage, config: MediaConfig, how: str) -> list[Item]:
-    if footage.frames is None or config.video is None or how == "first":
-        return plan_items(replace(footage, frames=None), config)
-    frames, rate = footage.frames, config.video.sample_fps
-    count = frames if how == "all" else int(frames * rate / (footage.fps or rate))
+def _sampled(visual: Visual, config: MediaConfig, how: str) -> list[Item]:
+    if visual.frames is None or config.video is None or how == "first":
+        return plan_items(replace(visual, frames=None), config)
+    frames, rate = visual.frames, config.video.sample_fps
+    count = frames if how == "all" else int(frames * rate / (visual.fps or rate))
     count = min(max(1, count), frames)
-    return plan_chunks(footage, [n * frames // count for n in range(count)], config)
+    return plan_chunks(visual, [n * frames // count for n in range(count)], config)
 
 
-def _alpha_slips(config: MediaConfig) -> Iterator[Slip]:
+def _alpha_mistakes(config: MediaConfig) -> Iterator[PixelMistake]:
     stages = ["before_resize", "after_resize", "after_padding"]
     fix = f"Convert to RGB {config.to_rgb.replace('_', ' ')}: the mode changes what Pillow does."
     for n, stage in enumerate(stages):  # first, so that they win where there is no alpha
         name = "rgb-too-early" if n < stages.index(config.to_rgb) else "rgb-too-late"
-        yield Slip(name, "alpha", fix, {"to_rgb": stage})
+        yield PixelMistake(name, "alpha", fix, {"to_rgb": stage})
     fix = "Discard alpha without blending: convert to RGB."
     if config.background:
         fix = "Blend alpha over the release's own background in float32, and truncate."
-    yield Slip("alpha-blend-rounded", "resize", fix, {"resize": _blend_rounded})
+    yield PixelMistake("alpha-blend-rounded", "resize", fix, {"resize": _blend_rounded})
     for name, background in [
         ("alpha-discarded", None),
         ("alpha-on-white", Background(255, 255)),
@@ -168,14 +168,14 @@ def _alpha_slips(config: MediaConfig) -> Iterator[Slip]:
     ]:
         for stage in stages[:2] if background != config.background else ():
             changes = {"background": background, "to_rgb": stage}
-            yield Slip(name, "alpha", fix, changes, exact=background is None)
+            yield PixelMistake(name, "alpha", fix, changes, exact=background is None)
 
 
-def _resize_slips(config: MediaConfig) -> Iterator[Slip]:
+def _resize_mistakes(config: MediaConfig) -> Iterator[PixelMistake]:
     fix = "Resize the 8-bit image with Pillow's bicubic filter, which antialiases and rounds."
     for name in ("nearest", "bilinear", "box", "lanczos"):
         resize = partial(to_levels, resample=Image.Resampling[name.upper()])
-        yield Slip(f"resize-{name}", "resize", fix, {"resize": resize}, exact=False)
+        yield PixelMistake(f"resize-{name}", "resize", fix, {"resize": resize}, exact=False)
     for name, mode, antialias, helds in [
         ("resize-without-antialiasing", "bicubic", False, ("float", "rounded")),
         ("resize-bilinear-without-antialiasing", "bilinear", False, ("rounded",)),
@@ -184,13 +184,13 @@ def _resize_slips(config: MediaConfig) -> Iterator[Slip]:
     ]:
         for held in helds:
             by_torch = partial(_by_torch, held=held, mode=mode, antialias=antialias)
-            yield Slip(name, "resize", fix, {"resize": by_torch}, exact=False)
+            yield PixelMistake(name, "resize", fix, {"resize": by_torch}, exact=False)
     fix = f"Shrink an image to {config.image_patches:,} patches, not to another release's budget."
     for budget in sorted({released.image_patches for released in RELEASED.values()}):
-        yield Slip("patch-budget", "budget", fix, {"image_patches": budget})
+        yield PixelMistake("patch-budget", "budget", fix, {"image_patches": budget})
 
 
-def _padding_slips() -> Iterator[Slip]:
+def _padding_mistakes() -> Iterator[PixelMistake]:
     fix = "Pad the right and the bottom with level 0, before normalising, up to whole tokens."
     pads: list[tuple[str, Any]] = [
         ("padding-after-normalising", _padded_with_mean),
@@ -199,12 +199,14 @@ def _padding_slips() -> Iterator[Slip]:
         ("padding-centred", partial(_padded, centred=True)),
         *(("cropped-not-padded", partial(_cropped, centred=how)) for how in (True, False)),
     ]
-    yield from (Slip(name, "pad", fix, {"pad": pad}) for name, pad in pads)
-    yield Slip("stretched-not-padded", "resize", fix, {"resize": _stretched}, exact=False)
+    yield from (PixelMistake(name, "pad", fix, {"pad": pad}) for name, pad in pads)
+    yield PixelMistake("stretched-not-padded", "resize", fix, {"resize": _stretched}, exact=False)
 
 
-def _value_slips(config: MediaConfig) -> Iterator[Slip]:
-    yield Slip("channels-bgr", "channels", "Order the channels RGB.", {"reversed_channels": True})
+def _value_mistakes(config: MediaConfig) -> Iterator[PixelMistake]:
+    yield PixelMistake(
+        "channels-bgr", "channels", "Order the channels RGB.", {"reversed_channels": True}
+    )
     fix = f"Divide by 255, subtract {list(config.mean)} and divide by {list(config.std)}."
     for name, mean, std in [
         ("normalised-as-clip", *CLIP),
@@ -214,10 +216,10 @@ def _value_slips(config: MediaConfig) -> Iterator[Slip]:
         ("not-divided-by-255", np.divide(config.mean, 255), np.divide(config.std, 255)),
         ("divided-by-256", np.multiply(config.mean, 256 / 255), np.multiply(config.std, 256 / 255)),
     ]:
-        yield Slip(name, "normalise", fix, {"mean": tuple(mean), "std": tuple(std)})
+        yield PixelMistake(name, "normalise", fix, {"mean": tuple(mean), "std": tuple(std)})
 
 
-def _order_slips() -> Iterator[Slip]:
+def _order_mistakes() -> Iterator[PixelMistake]:
     fix = "Order patches row by row, with no 2x2 grouping, and each as [channel, y, x]."
     for name, pattern in [
         ("patches-in-merge-blocks", "h w a b c y x"),
@@ -226,23 +228,23 @@ def _order_slips() -> Iterator[Slip]:
         ("patches-transposed", "h a w b c x y"),
         ("patches-not-cut", "c h a y w b x"),
     ]:
-        yield Slip(name, "order", fix, {"cut": partial(_in_order, pattern=pattern)})
+        yield PixelMistake(name, "order", fix, {"cut": partial(_in_order, pattern=pattern)})
     fix = "Give each grid as frames, rows, columns."
-    yield Slip("grid-width-first", "grid", fix, {"transposed_grid": True})
+    yield PixelMistake("grid-width-first", "grid", fix, {"transposed_grid": True})
 
 
-def slips(config: MediaConfig, true_colour: bool) -> list[Slip]:
-    """An image that is RGB already gives no chance of a slip in its conversion."""
+def pixel_mistakes(config: MediaConfig, true_colour: bool) -> list[PixelMistake]:
+    """Those that could apply: an image that is already RGB cannot be converted wrongly."""
     sampling = "Sample frames evenly from the first to the last, rounding their count and places."
     return [
-        Slip("exif-applied", "exif", "Ignore the EXIF orientation.", {"upright": True}),
-        *(() if true_colour else _alpha_slips(config)),
-        *_resize_slips(config),
-        *_padding_slips(),
-        *_value_slips(config),
-        *_order_slips(),
+        PixelMistake("exif-applied", "exif", "Ignore the EXIF orientation.", {"upright": True}),
+        *(() if true_colour else _alpha_mistakes(config)),
+        *_resize_mistakes(config),
+        *_padding_mistakes(),
+        *_value_mistakes(config),
+        *_order_mistakes(),
         *(
-            Slip(name, "frames", sampling, {"plan": partial(_sampled, how=how)})
+            PixelMistake(name, "frames", sampling, {"plan": partial(_sampled, how=how)})
             for name, how in [
                 ("frames-floored", "floor"),
                 ("frames-not-sampled", "all"),
