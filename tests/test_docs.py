@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from kimi_ref.cli import main
+from tests.judge.test_diagnosis import PUBLIC
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -60,9 +61,13 @@ def test_links_lead_somewhere(page):
         assert not anchor or anchor in _anchors(target), f"{path}#{anchor}"
 
 
-def test_each_public_bug_has_a_test_or_a_reason():
+def test_each_public_bug_has_a_test_or_is_marked_as_not_caught():
     text = (ROOT / "docs/port-bugs.md").read_text()
-    rows = dict(re.findall(r"^\| (\d+) \|.*\|(.*)\|$", text, re.MULTILINE))
-    assert list(rows) == [str(n) for n in range(1, 36)] and all(map(str.strip, rows.values()))
+    found = re.findall(r"^\| (\d+) \|.*\|.*\| (.*) \|$", text, re.MULTILINE)
+    rows = {int(number): caught_by for number, caught_by in found}
+    assert list(rows) == list(range(1, 46))
+    for number, caught_by in rows.items():
+        assert re.search(r"^judge|^kernel|::test_|^\*\*Not caught\.\*\* \S", caught_by), number
+    assert {number for number in rows if rows[number].startswith("judge")} == PUBLIC.keys()
     for path, test in re.findall(r"`(\w+/test_\w+\.py)::(\w+)", text):
         assert f"def {test}(" in (ROOT / "tests" / path).read_text(), test

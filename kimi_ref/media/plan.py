@@ -23,15 +23,15 @@ class Item:
     timestamp: str | None = None  # of a chunk's first frame
 
 
-def resized_size(size: Size, max_patches: int, config: MediaConfig) -> Size:
-    """Shrink to about `max_patches` patches, keeping the proportions. Nothing grows."""
+def resized_size(size: Size, budget: int, config: MediaConfig) -> Size:
+    """Shrink to about `budget` patches, keeping the proportions. Nothing grows."""
     (width, height), patch = size, config.patch_size
     if config.long_side == "refuse":
         patches = (width // patch) * (height // patch)
-        scale = math.sqrt(max_patches / patches) if patches > max_patches else 1.0
+        scale = math.sqrt(budget / patches) if patches > budget else 1.0
     else:
         patches, longest = max(1, width // patch) * max(1, height // patch), config.side_patches
-        scale = min(1.0, math.sqrt(max_patches / patches), longest * patch / max(size))
+        scale = min(1.0, math.sqrt(budget / patches), longest * patch / max(size))
     return max(1, int(width * scale)), max(1, int(height * scale))
 
 
@@ -43,12 +43,12 @@ def padded_size(size: Size, config: MediaConfig) -> Size:
 def plan_item(
     name: str,
     size: Size,
-    max_patches: int,
+    budget: int,
     config: MediaConfig,
     frames: tuple[int, ...] = (0,),
     timestamp: str | None = None,
 ) -> Item:
-    resized = resized_size(size, max_patches, config)
+    resized = resized_size(size, budget, config)
     columns, rows = (side // config.patch_size for side in padded_size(resized, config))
     most = config.side_patches - (config.long_side == "refuse")
     if max(rows, columns) > most:
@@ -93,14 +93,14 @@ def plan_chunks(visual: Visual, samples: list[int], config: MediaConfig) -> list
     video, items = config.video, []
     assert video
     for start in range(0, len(samples), video.chunk_frames):
-        frames, max_patches = (
+        frames, budget = (
             tuple(samples[start : start + video.chunk_frames]),
             video.frame_patches,
         )
         if video.rule == "moonshot" and video.total_patches:
-            max_patches = min(max_patches, round(video.total_patches / len(frames)))
+            budget = min(budget, round(video.total_patches / len(frames)))
         time = timestamp(frames[0], visual.fps or video.sample_fps, video)
-        items.append(plan_item(visual.name, visual.size, max_patches, config, frames, time))
+        items.append(plan_item(visual.name, visual.size, budget, config, frames, time))
     return items
 
 

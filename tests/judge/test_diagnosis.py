@@ -287,3 +287,5 @@ def test_planting_leaves_the_original_alone_and_refuses_what_cannot_be():
     for name in ("no-such-mistake", "kda-gate-silu"):
         with pytest.raises(kimi_ref.InputError, match=name):
             plant(golden, name)
+    with pytest.raises(kimi_ref.InputError, match="at least 1"):
+        plant(model(), "moe-latent-norm-per-tensor-rank", value=0)

@@ -20,6 +20,7 @@ from kimi_ref.parity.mistakes import (  # noqa: F401  (importing them fills the 
 )
 from kimi_ref.parity.mistakes.catalogue import MISTAKES, Mistake
 from kimi_ref.parity.surgery.copies import independent_copy
+from kimi_ref.weights.loading.loader import require_golden
 
 __all__ = ["MISTAKES", "Mistake", "plant"]
 
@@ -31,9 +32,11 @@ def plant(model: Kimi, name: str, at: str = "", value: float | None = None) -> K
         at: make it only in this module and below, such as "model.layers.2".
         value: the wrong constant, for a mistake that has one.
     """
+    require_golden(model)
     if name not in MISTAKES:
         raise InputError(f"{name}: no such mistake; see kimi_ref.parity.mistakes.MISTAKES")
-    faulty, mistake = independent_copy(model), MISTAKES[name]
+    mistake = MISTAKES[name]
+    faulty = independent_copy(model)
     sites = mistake.sites(faulty, "", model.config)
     sites = [site for site in sites if not at or f"{site.path}.".startswith(f"{at}.")]
     if not sites:

@@ -1,5 +1,6 @@
 """What a known mistake is, and the decorator that enters one in the catalogue."""
 
+import math
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -8,6 +9,7 @@ from typing import Any, Literal, NamedTuple
 from torch import nn
 
 from kimi_ref.config import Config
+from kimi_ref.errors import InputError
 
 Need = Literal["steps", "padding", "packing"]
 # From no eps at all to bfloat16's machine epsilon, which ports take for torch's default.
@@ -22,7 +24,7 @@ class Site(NamedTuple):
     module: Any  # of a throwaway copy, free to alter
     path: str
     config: Config
-    # A backend's prefill and decode steps, where the module is to take them all in one call.
+    # The backend's prefill and decode steps, if the module gets all of them in one call.
     steps: Sequence[slice] = ()
 
 
@@ -31,13 +33,14 @@ class Constant:
     """A number that a port may get wrong. Diagnosis fits it, starting from the best of `tries`."""
 
     right: Callable[[Site], float | None]  # None: there should be no such number
-    tries: Sequence[float]  # values seen in ports; the first that is wrong is the one planted
+    tries: Sequence[float]  # values seen in ports; `plant` takes the first that is wrong
     relative: bool = False  # `tries` and `bounds` are multiples of the right value
     fitted: bool = True  # false if only `tries` make sense
+    counts: bool = False  # it is a number of tokens or ranks
     bounds: tuple[float, float] = field(kw_only=True)  # the least and the most that is plausible
 
     def plausible(self, site: Site, value: float) -> bool:
-        """Whether a port could really hold this value. A fit will find one for many a fault."""
+        """Whether a port could really hold this value. A fit can mimic an unrelated fault."""
         unit = (self.right(site) or 1) if self.relative else 1
         low, high = self.bounds
         return low * unit <= value <= high * unit
@@ -72,6 +75,8 @@ class Mistake:
     def make(self, site: Site, value: float | None = None) -> None:
         if self.constant is None:
             self.apply(site)
+        elif self.constant.counts and value is not None and not 1 <= value < math.inf:
+            raise InputError(f"value: {self.name} takes a count of at least 1, got {value}")
         else:
             self.apply(site, self.constant.wrong_values(site)[0] if value is None else value)
 
@@ -88,7 +93,15 @@ def mistake(
     needs: Need | None = None,
     constant: Constant | None = None,
 ) -> Callable[[Callable[..., None]], Callable[..., None]]:
-    """Enter a function that alters a site, under the function's own name with hyphens."""
+    """Enter a function that alters a site, under the function's own name with hyphens.
+
+    Args:
+        kind, path, when: where it can be made: in modules of this class, whose path matches this
+            regular expression, and for which `when(site)` is true.
+        fix: what the report tells the user to do.
+        needs: what the inputs must have for it to show.
+        constant: the number that it gets wrong. The function then takes a value after the site.
+    """
 
     def enter(apply: Callable[..., None]) -> Callable[..., None]:
         name = apply.__name__.replace("_", "-")

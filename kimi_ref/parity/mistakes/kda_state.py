@@ -20,7 +20,9 @@ from kimi_ref.text.kda import KDA, ShortConv
 from kimi_ref.text.layout import Layout, sequence_slices
 
 Alter = Callable[[Tensor], Tensor]
-CHUNK = Constant(lambda site: None, (64, 32, 16, 128, 256, 8), fitted=False, bounds=(1, 8192))
+CHUNK = Constant(
+    lambda site: None, (64, 32, 16, 128, 256, 8), fitted=False, counts=True, bounds=(1, 8192)
+)
 
 
 def _between_chunks(site: Site, size: float, alter: Alter) -> None:

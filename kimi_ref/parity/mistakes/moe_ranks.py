@@ -10,7 +10,7 @@ from kimi_ref.parity.mistakes.catalogue import Constant, Site, mistake
 from kimi_ref.parity.surgery.edits import Call, intercept
 from kimi_ref.text.moe import MoE
 
-RANKS = Constant(lambda site: None, (2, 4, 8, 16), fitted=False, bounds=(2, 512))
+RANKS = Constant(lambda site: None, (2, 4, 8, 16), fitted=False, counts=True, bounds=(2, 512))
 FIX = (
     "All-reduce the routed experts' sum first, then normalise it: each of the backend's {value} "
     "%s-parallel ranks normalises its own share."

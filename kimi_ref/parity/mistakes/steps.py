@@ -1,4 +1,8 @@
-"""Mistakes of the cache, written once for a module that is called step by step or in one pass."""
+"""Where a backend's steps (its prefill, then each decode) fall among the tokens of a call.
+
+A planted mistake is called step by step, through a cache. Diagnosis runs the same mistake over all
+the steps in one call, and gives it their boundaries. These helpers hide the difference.
+"""
 
 from collections.abc import Sequence
 

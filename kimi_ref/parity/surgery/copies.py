@@ -52,7 +52,8 @@ class _Copier:
     def copy(self, module: M, paths: Iterable[str]) -> M:
         root = self._module(module, list(paths))
         for twin in self.modules:
-            for table in (vars(twin), twin._forward_pre_hooks, twin._forward_hooks):
+            tables: list[Any] = [vars(twin), twin._forward_pre_hooks, twin._forward_hooks]
+            for table in tables:
                 for key, value in table.items():
                     if isinstance(value, FunctionType | MethodType | partial):
                         table[key] = rebound(value, lambda part: self.copies.get(id(part), part))
