@@ -10,8 +10,8 @@ import torch
 import kimi_ref
 from benchmarks.measure import GB, clock, heading, in_fresh_process, show, tensor_peak
 from benchmarks.workloads import image, passing_report, prompt
-from kimi_ref.common.attention import blocked_attention
 from kimi_ref.common.op import Op
+from kimi_ref.fast.attention import blocked_attention
 from kimi_ref.presets import get_preset
 from kimi_ref.text.indexer import select_keys
 from kimi_ref.vision.encoder import item_attention

@@ -9,9 +9,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import kimi_ref
-from kimi_ref.common.attention import Visible, blocked_attention, fused_attention
+from kimi_ref.common.attention import Visible
 from kimi_ref.common.op import Op
 from kimi_ref.config import Config
+from kimi_ref.fast.attention import blocked_attention, fused_attention
 from kimi_ref.model import Kimi
 from kimi_ref.parity.report import Report
 from kimi_ref.presets import get_preset

@@ -150,3 +150,4 @@ class Config:
     media_token_id: int | None = None
     pad_token_id: int | None = None
     zero_pad_embeddings: bool = False  # only in prompts that hold media
+    definitions: bool = False  # run the defining form of each step, never a tuned one

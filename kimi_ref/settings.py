@@ -1,4 +1,4 @@
-"""Named settings for the points on which implementations disagree."""
+"""Named settings: where implementations disagree, and which form of the maths is run."""
 
 import math
 from collections.abc import Mapping
@@ -30,6 +30,7 @@ SETTINGS = {
         "zero_pad_embeddings", bool, "zero the pad token's embedding in prompts with media"
     ),
     "absorbed_mla": Setting("text.mla.absorbed", bool, "compute MLA in its absorbed form"),
+    "definitions": Setting("definitions", bool, "run the defining forms, not the tuned ones"),
 }
 
 

@@ -1,1 +1,1 @@
-"""What the tower and the decoder share: precision, norms, rotation and attention."""
+"""What the tower and the decoder share: attention, norms, rotation, precision and seams."""

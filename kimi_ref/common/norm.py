@@ -1,17 +1,21 @@
-"""RMS normalisation."""
+"""RMS normalisation, over the last axis: y = weight * x / sqrt(mean(x^2) + eps)"""
 
 import torch
 from torch import Tensor, nn
 
+from kimi_ref.common import checks
 from kimi_ref.common.precision import upcast
-from kimi_ref.common.shapes import check_shapes
 
 
+@checks.rms_norm
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    """weight * x / sqrt(mean(x^2) + eps), over the last axis. The weight follows the rounding."""
-    check_shapes("*D D", x=x, weight=weight)
+    """x [..., D]; weight [D] -> [..., D]
+
+    In 16 bits, x is normalised in float32 and rounded before the weight multiplies it.
+    """
     u = upcast(x)
-    return weight * (u * torch.rsqrt(u.square().mean(-1, keepdim=True) + eps)).to(x.dtype)
+    normalised = u * torch.rsqrt(u.square().mean(-1, keepdim=True) + eps)
+    return weight * normalised.to(x.dtype)
 
 
 class RMSNorm(nn.Module):
@@ -25,5 +29,5 @@ class RMSNorm(nn.Module):
 
 
 def torch_norm(kind: str, width: int, eps: float) -> nn.Module:
-    """Torch's own norms, which round once, after the weight."""
+    """Torch's own norms, which the tower and the indexer use. They round only their result."""
     return nn.LayerNorm(width, eps) if kind == "layernorm" else nn.RMSNorm(width, eps)

@@ -8,10 +8,12 @@ from torch import Tensor, nn
 
 
 def wide(dtype: torch.dtype) -> torch.dtype:
+    """float32 for a 16-bit dtype; any wider one as it is."""
     return torch.promote_types(dtype, torch.float32)
 
 
 def upcast(x: Tensor) -> Tensor:
+    """x in at least float32."""
     return x.to(wide(x.dtype))
 
 

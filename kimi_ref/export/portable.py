@@ -1,24 +1,21 @@
 """A copy of the golden model in which no shape or loop depends on a value, so that it traces."""
 
-import copy
 from collections.abc import Callable
-from operator import attrgetter
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
-from kimi_ref.common.attention import Visible, fused_attention
+from kimi_ref.common.attention import ALL_QUERIES, Visible
 from kimi_ref.common.op import Op
 from kimi_ref.common.precision import upcast
 from kimi_ref.model import Kimi
-from kimi_ref.text.indexer import index_scores, select_keys
+from kimi_ref.parity.surgery.reloading import in_memory
+from kimi_ref.text.indexer import choose_keys, index_scores, select_keys
 from kimi_ref.text.kda import chunked_kda, recurrent_kda
 from kimi_ref.text.mlp import swiglu
 from kimi_ref.text.moe import routed_experts
-from kimi_ref.vision.encoder import leaky_attention
-from kimi_ref.weights.loading.on_demand import OnDemand
-from kimi_ref.weights.names import is_expert_stack, skeleton
+from kimi_ref.vision.encoder import attention_across_items, leaky_attention
 from kimi_ref.weights.part import Part
 
 
@@ -59,43 +56,25 @@ def top_keys_unsorted(scores: Tensor, mask: Tensor, top_k: int) -> Tensor:
     return earliest.indices.masked_fill(earliest.values == 0, -1)
 
 
-def _select_keys(
+def _choose_keys(
     q: Tensor, keys: Tensor, head_weights: Tensor, visible: Visible, top_k: int
 ) -> Tensor:
-    return top_keys_unsorted(index_scores(q, keys, head_weights), visible(slice(None)), top_k)
+    return top_keys_unsorted(index_scores(q, keys, head_weights), visible(ALL_QUERIES), top_k)
 
 
-def _leaky_attention(q: Tensor, k: Tensor, v: Tensor, item: Tensor, scale: float) -> Tensor:
-    bonus = (item[:, None] == item).to(q.dtype)
-    return fused_attention(q[None], k[None], v[None], scale, bonus[None])[0]
-
-
+# What a seam runs -> what it runs in a graph.
 TRACEABLE: dict[Callable, Callable] = {
     chunked_kda: recurrent_kda,  # no runtime solves triangular systems
     routed_experts: fixed_shape_experts,
-    select_keys: _select_keys,
-    leaky_attention: _leaky_attention,
+    choose_keys: _choose_keys,
+    select_keys: _choose_keys,
+    leaky_attention: attention_across_items,  # its one-hot width is the number of items
 }
-
-
-def _read_into_memory(model: Kimi, part: Part, dtype: torch.dtype) -> Kimi:
-    held = skeleton(model.config).to(dtype)
-    for name, empty in list(held.named_parameters()):
-        if part.holds(name):
-            stored, value = attrgetter(name)(model), torch.empty_like(empty, device="cpu")
-            for index in range(len(value)) if is_expert_stack(name) else [...]:
-                value[index] = stored[index].detach()
-            path, _, leaf = name.rpartition(".")
-            setattr(held.get_submodule(path), leaf, nn.Parameter(value))
-    return held
 
 
 def portable_copy(model: Kimi, part: Part, dtype: torch.dtype) -> Kimi:
     """The copy is in memory, on the CPU. Only the weights of `part` are sure to be there."""
-    if any(isinstance(module, OnDemand) for module in model.modules()):
-        held = _read_into_memory(model, part, dtype)
-    else:
-        held = copy.deepcopy(model).to("cpu", dtype)
+    held = in_memory(model, part, dtype)
     for module in held.modules():
         if isinstance(module, Op):
             module.fn = TRACEABLE.get(module.fn, module.fn)

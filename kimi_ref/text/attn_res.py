@@ -1,23 +1,51 @@
-"""Attention residuals: a layer reads a learned mix of the finished blocks and the running sum."""
+"""Attention residuals (K3): a sublayer reads a learned mix of the stream's history, not its sum.
+
+The layers are grouped in blocks. The stream is kept as entries e_i: the embedding, the sum of
+each finished block's outputs, and the running sum of the block in progress. With a learned query
+of its own, each sublayer reads
+
+    h = sum_i softmax_i(query . RMSNorm(e_i)) * e_i
+"""
 
 from collections.abc import Sequence
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from kimi_ref.common.norm import rms_norm
+from kimi_ref.common import checks
+from kimi_ref.common.norm import RMSNorm, rms_norm
+from kimi_ref.common.op import Op
 from kimi_ref.common.precision import upcast
-from kimi_ref.common.shapes import check_shapes
+from kimi_ref.config import TextConfig
+
+Blocks = tuple[Tensor, ...]
+"""The embedding and the finished blocks, each [B, T, D]. Empty without attention residuals."""
 
 
+@checks.mix_residuals
 def mix_residuals(
     blocks: Sequence[Tensor], running: Tensor, norm_weight: Tensor, query: Tensor, eps: float
 ) -> Tensor:
-    """A softmax-weighted mean. Entries are scored normalised, but averaged as they are.
-
-    each block and running [B, T, D]; norm_weight [D]; query [1, D] -> [B, T, D]
-    """
-    check_shapes("*D D 1D", running=running, norm_weight=norm_weight, query=query)
+    """Each of blocks, and running, [B, T, D]; norm_weight [D]; query [1, D] -> h [B, T, D]"""
     entries = upcast(torch.stack([*blocks, running]))
+    # The query joins the norm's weight, so the sum over channels is query . RMSNorm(e_i).
     scores = rms_norm(entries, upcast(norm_weight) * upcast(query[0]), eps).sum(-1, keepdim=True)
     return (scores.softmax(0) * entries).sum(0).to(running.dtype)
+
+
+class ReadsResiduals(nn.Module):
+    """A module that reads the stream. Checkpoints give a mix's weights no module of their own:
+    those of the mix "mlp" are the layer's `mlp_res_norm` and `mlp_res_proj`."""
+
+    def add_mix(self, name: str, config: TextConfig) -> None:
+        if config.block_size:
+            self.add_module(f"{name}_res_norm", RMSNorm(config.width, config.norm_eps))
+            self.add_module(f"{name}_res_proj", nn.Linear(config.width, 1, bias=False))
+            self.add_module(f"{name}_mix", Op(mix_residuals, eps=config.norm_eps))
+
+    def read(self, name: str, x: Tensor, blocks: Blocks) -> Tensor:
+        """The mix of the blocks and the running sum x, which is x itself if there are no blocks."""
+        if not blocks:
+            return x
+        norm, query = getattr(self, f"{name}_res_norm"), getattr(self, f"{name}_res_proj")
+        return getattr(self, f"{name}_mix")(blocks, x, norm.weight, query.weight)

@@ -1,70 +1,71 @@
-"""Multi-head latent attention: every head's keys and values come from one small latent."""
+"""Multi-head latent attention (MLA): all heads' keys and values come from one small latent.
+
+A head's query and key have two parts. The "rope" part carries the position, and one rope key is
+shared by all heads. The "nope" part carries none.
+
+    q_nope, q_rope = W_qb RMSNorm(W_qa x)        for each head
+    c, k_rope      = W_kva x                     once for all heads
+    latent         = RMSNorm(c)
+    k_nope, v      = W_kvb latent                for each head
+
+    o = attention([q_nope, RoPE(q_rope)], [k_nope, RoPE(k_rope)], v)
+    y = W_o o
+
+Only the latent and the shared key are cached. Releases differ: some make q with one matrix, some
+leave out RoPE, some multiply o by sigmoid(W_g x), and K3.1 has an `indexer` narrow the mask.
+"""
 
 from collections.abc import Callable
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from kimi_ref.common.attention import Visible, blocked_attention
+from kimi_ref.common import checks
+from kimi_ref.common.attention import Visible, whole_attention
 from kimi_ref.common.norm import RMSNorm
-from kimi_ref.common.op import Op
+from kimi_ref.common.op import LinearMap, Op, apply_linear
 from kimi_ref.common.rotation import rotate_pairs
-from kimi_ref.common.shapes import check_shapes
-from kimi_ref.config import IndexerConfig, InputError, MLAConfig
+from kimi_ref.config import IndexerConfig, MLAConfig
+from kimi_ref.fast.attention import blocked_attention
 from kimi_ref.text.cache import MLACache, append
-from kimi_ref.text.indexer import Indexer, selection_mask
-from kimi_ref.text.layout import Layout, plan_layout
+from kimi_ref.text.indexer import Indexer, only_chosen
+from kimi_ref.text.layout import Layout, causal_mask, unpadded_layout
 from kimi_ref.text.rope import rope_table, yarn_magnitude
 
 
-def softmax_scale(config: MLAConfig) -> float:
-    """The rope part counts even where it is not rotated."""
-    scale = (config.nope_dim + config.rope_dim) ** -0.5
-    if config.rope and (yarn := config.rope.yarn):
-        scale *= yarn_magnitude(yarn, yarn.mscale_all_dim) ** 2
-    return scale
-
-
-def _check(q: Tensor, latent: Tensor, shared_key: Tensor, kv_b: Tensor) -> None:
-    check_shapes("BTHK BSR BSP OR", q=q, latent=latent, shared_key=shared_key, kv_b=kv_b)
-    heads, nope = q.shape[2], q.shape[3] - shared_key.shape[2]
-    if len(kv_b) % heads or not 0 <= nope < len(kv_b) // heads:
-        raise InputError(f"kv_b: expected {heads} * ({nope} + V) rows, got {len(kv_b)}")
-
-
-def _causal(q: Tensor, latent: Tensor) -> Visible:
-    if q.shape[1] > latent.shape[1]:
-        raise InputError(f"latent: must hold the cached tokens and then the {q.shape[1]} new ones")
-    return Layout(q[..., 0, 0], torch.zeros_like(latent[..., 0])).visible
-
-
-def keys_and_values(q: Tensor, kv: Tensor, shared_key: Tensor) -> tuple[Tensor, Tensor]:
-    """kv [B, S, H * (nope + V)]; shared_key [B, S, rope] -> [B, S, H, nope + rope], [B, S, H, V]"""
-    heads, nope = q.shape[2], q.shape[3] - shared_key.shape[2]
-    kv = kv.unflatten(-1, (heads, -1))
-    shared = shared_key[:, :, None].expand(-1, -1, heads, -1)
-    return torch.cat([kv[..., :nope], shared], dim=-1), kv[..., nope:]
-
-
+@checks.mla
 def expanded_mla(
     q: Tensor,
     latent: Tensor,
     shared_key: Tensor,
-    kv_b: Tensor,
+    kv_b: LinearMap,
     scale: float,
     visible: Visible | None = None,
+    attend: Callable[..., Tensor] = blocked_attention,
 ) -> Tensor:
-    """The definition: expand the latent into each head's keys and values, then attend.
+    """The definition of MLA: expand the latent into each head's keys and values, then attend.
 
-    q [B, T, H, nope + rope]; latent [B, S, R]; shared_key [B, S, rope];
-    kv_b [H * (nope + V), R] -> [B, T, H, V]. By default the queries are the last T, and causal.
+    Args:
+        q: [B, T, H, nope + rope], already rotated.
+        latent: [B, S, R], already normalised. It holds the cached tokens, then the T new ones.
+        shared_key: [B, S, rope], already rotated.
+        kv_b: W_kvb [H * (nope + V), R].
+        scale: of the scores; see `softmax_scale`.
+        visible: the mask. By default it is causal.
+        attend: `whole_attention`, or any function that equals it.
+
+    Returns:
+        o [B, T, H, V].
     """
-    _check(q, latent, shared_key, kv_b)
-    k, v = keys_and_values(q, F.linear(latent, kv_b), shared_key)
-    return blocked_attention(q, k, v, scale, visible or _causal(q, latent))
+    heads, nope = q.shape[2], q.shape[3] - shared_key.shape[2]
+    kv = apply_linear(latent, kv_b).unflatten(-1, (heads, -1))
+    k_nope, v = kv[..., :nope], kv[..., nope:]
+    k_rope = shared_key[:, :, None].expand(-1, -1, heads, -1)
+    k = torch.cat([k_nope, k_rope], dim=-1)
+    return attend(q, k, v, scale, visible or causal_mask(q, k))
 
 
+@checks.mla
 def absorbed_mla(
     q: Tensor,
     latent: Tensor,
@@ -74,15 +75,30 @@ def absorbed_mla(
     visible: Visible | None = None,
     attend: Callable[..., Tensor] = blocked_attention,
 ) -> Tensor:
-    """`expanded_mla` with kv_b moved onto the query and the output: heads attend to the latent."""
-    _check(q, latent, shared_key, kv_b)
-    nope = q.shape[3] - shared_key.shape[2]
-    kv_b = kv_b.unflatten(0, (q.shape[2], -1))
-    folded = torch.einsum("bthn,hnr->bthr", q[..., :nope], kv_b[:, :nope])
-    query = torch.cat([folded, q[..., nope:]], dim=-1)
-    key = torch.cat([latent, shared_key], dim=-1)[:, :, None]
-    out = attend(query, key, latent[:, :, None], scale, visible or _causal(q, latent))
-    return torch.einsum("bthr,hvr->bthv", out, kv_b[:, nope:])
+    """`expanded_mla` as engines decode it: every head attends to the latent itself.
+
+    A head's rows of W_kvb are W_k and W_v. They can be applied to the query and to the output,
+    and not to each cached token, because
+
+        q_nope . (W_k latent) = (W_k^T q_nope) . latent
+        sum_s p_s (W_v latent_s) = W_v (sum_s p_s latent_s)
+    """
+    heads, nope = q.shape[2], q.shape[3] - shared_key.shape[2]
+    kv_b = kv_b.unflatten(0, (heads, -1))
+    W_k, W_v = kv_b[:, :nope], kv_b[:, nope:]
+    q_nope, q_rope = q[..., :nope], q[..., nope:]
+    q = torch.cat([torch.einsum("bthn,hnr->bthr", q_nope, W_k), q_rope], dim=-1)
+    k = torch.cat([latent, shared_key], dim=-1)[:, :, None]  # one head, which all queries share
+    mean_latent = attend(q, k, latent[:, :, None], scale, visible or causal_mask(q, k))
+    return torch.einsum("bthr,hvr->bthv", mean_latent, W_v)
+
+
+def softmax_scale(config: MLAConfig) -> float:
+    """1 / sqrt(nope + rope), in both forms, and even where the rope part is not rotated."""
+    scale = (config.nope_dim + config.rope_dim) ** -0.5
+    if config.rope and (yarn := config.rope.yarn):
+        scale *= yarn_magnitude(yarn, yarn.mscale_all_dim) ** 2
+    return scale
 
 
 def sigmoid_gate(x: Tensor, gate: Tensor) -> Tensor:
@@ -107,8 +123,10 @@ class MLA(nn.Module):
         self.rotate = Op(rotate_pairs)
         self.store_latent, self.store_key = Op(append), Op(append)
         self.indexer = Indexer(width, c.q_rank or width, indexer) if indexer else None
+
         self.kv_b_proj = nn.Linear(c.kv_rank, c.heads * (c.nope_dim + c.v_dim), bias=False)
-        self.core = Op(blocked_attention)
+        self.core = Op(whole_attention, tuned=blocked_attention)
+
         if c.output_gate:
             self.g_proj = nn.Linear(width, c.heads * c.v_dim, bias=False)
             self.gate = Op(sigmoid_gate)
@@ -117,35 +135,40 @@ class MLA(nn.Module):
     def forward(
         self, x: Tensor, layout: Layout | None = None, cache: MLACache | None = None
     ) -> tuple[Tensor, MLACache]:
-        """x [B, T, D] -> [B, T, D]. Without a layout, every token is real."""
+        """x [B, T, D] -> y [B, T, D], and the cache for the next call."""
         c = self.config
-        past_latent, past_key, index_keys = cache or (None, None, None)
-        if layout is None:
-            past = cache and plan_layout(torch.ones_like(cache.latent[..., 0], dtype=torch.bool))
-            layout = plan_layout(torch.ones_like(x[..., 0], dtype=torch.bool), past=past)
+        layout = layout or unpadded_layout(x, cached=cache.latent.shape[1] if cache else 0)
+        cached_latent, cached_key, index_keys = cache or (None, None, None)
 
-        q_latent = x if c.q_rank is None else self.q_a_layernorm(self.q_a_proj(x))
-        q = (self.q_proj if c.q_rank is None else self.q_b_proj)(q_latent)
+        if c.q_rank is None:
+            q_latent, q = x, self.q_proj(x)
+        else:
+            q_latent = self.q_a_layernorm(self.q_a_proj(x))
+            q = self.q_b_proj(q_latent)
         q = q.unflatten(-1, (c.heads, -1))
-        latent, key = self.kv_a_proj_with_mqa(x).split([c.kv_rank, c.rope_dim], dim=-1)
-        latent = self.store_latent(self.kv_a_layernorm(latent), past_latent)
+
+        latent, k_rope = self.kv_a_proj_with_mqa(x).split([c.kv_rank, c.rope_dim], dim=-1)
+        latent = self.store_latent(self.kv_a_layernorm(latent), cached_latent)
+
         if self.table:
             cos, sin = self.table(layout.positions, dtype=x.dtype)
-            turned = self.rotate(q[..., c.nope_dim :], cos, sin)
-            q = torch.cat([q[..., : c.nope_dim], turned], dim=-1)
-            key = self.rotate(key[:, :, None], cos, sin)[:, :, 0]
-        key = self.store_key(key, past_key)
+            q_nope, q_rope = q[..., : c.nope_dim], q[..., c.nope_dim :]
+            q = torch.cat([q_nope, self.rotate(q_rope, cos, sin)], dim=-1)
+            k_rope = self.rotate(k_rope[:, :, None], cos, sin)[:, :, 0]  # as a single head
+        shared_key = self.store_key(k_rope, cached_key)
 
         visible: Visible = layout.visible
         if self.indexer:
             chosen, index_keys = self.indexer(x, q_latent, visible, index_keys)
-            visible = lambda rows: selection_mask(chosen[:, rows], key.shape[1])  # noqa: E731
+            visible = only_chosen(chosen, keys=latent.shape[1])
 
+        kv_b = self.kv_b_proj
         if c.absorbed:
-            kv_b = self.kv_b_proj.weight
-            out = absorbed_mla(q, latent, key, kv_b, self.scale, visible, self.core)
+            o = absorbed_mla(q, latent, shared_key, kv_b.weight, self.scale, visible, self.core)
         else:
-            k, v = keys_and_values(q, self.kv_b_proj(latent), key)
-            out = self.core(q, k, v, self.scale, visible)
-        out = self.gate(out.flatten(2), self.g_proj(x)) if c.output_gate else out.flatten(2)
-        return self.o_proj(out), MLACache(latent, key, index_keys)
+            o = expanded_mla(q, latent, shared_key, kv_b, self.scale, visible, self.core)
+
+        o = o.flatten(2)
+        if c.output_gate:
+            o = self.gate(o, self.g_proj(x))
+        return self.o_proj(o), MLACache(latent, shared_key, index_keys)

@@ -1,4 +1,4 @@
-"""The gated MLP: down(activation(gate x, up x))."""
+"""The gated MLP, of the dense layers and of each expert: y = down(activation(gate x, up x))"""
 
 import torch
 import torch.nn.functional as F
@@ -10,15 +10,21 @@ from kimi_ref.config import GatingConfig
 
 
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:
+    """gate * sigmoid(gate) * up"""
     return F.silu(gate) * up
 
 
+def soft_cap(x: Tensor, cap: float) -> Tensor:
+    """About x near zero, and never beyond +-cap."""
+    return cap * torch.tanh(x / cap)
+
+
 def situ(gate: Tensor, up: Tensor, gate_cap: float = 4.0, up_cap: float | None = 25.0) -> Tensor:
-    """SwiGLU with each linear factor x softly capped, as cap * tanh(x / cap)."""
-    a, u = upcast(gate), upcast(up)
+    """SwiGLU with its linear factors capped: soft_cap(gate) * sigmoid(gate) * soft_cap(up)"""
+    g, u = upcast(gate), upcast(up)
     if up_cap is not None:
-        u = up_cap * torch.tanh(u / up_cap)
-    return (gate_cap * torch.tanh(a / gate_cap) * a.sigmoid() * u).to(gate.dtype)
+        u = soft_cap(u, up_cap)
+    return (soft_cap(g, gate_cap) * g.sigmoid() * u).to(gate.dtype)
 
 
 def gating(config: GatingConfig) -> Op:

@@ -1,4 +1,16 @@
-"""Mixture of experts: biased scores choose the experts, unbiased scores weigh them."""
+"""Mixture of experts (MoE): each token goes through k of E gated MLPs, and through a shared one.
+
+    s      = sigmoid(W_router x)                            a score for each expert
+    chosen = the k experts with the largest s + bias
+    w_e    = scale * s_e / (sum of the chosen s)            for each chosen expert e
+    y      = sum of w_e Expert_e(x) + Shared(x)
+
+The bias balances the load between experts. It affects which are chosen, never their weights.
+
+In K3 the routed experts work in a narrower, latent space. The router and Shared still read x:
+
+    y = W_up RMSNorm(sum of w_e Expert_e(W_down x)) + Shared(x)
+"""
 
 from collections.abc import Callable
 
@@ -6,41 +18,38 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from kimi_ref.common import checks
 from kimi_ref.common.norm import RMSNorm
 from kimi_ref.common.op import Op
 from kimi_ref.common.precision import KeepsFloat32, upcast
-from kimi_ref.common.shapes import check_shapes
-from kimi_ref.config import GatingConfig, InputError, MoEConfig
+from kimi_ref.config import GatingConfig, MoEConfig
 from kimi_ref.text.mlp import GatedMLP, gating, swiglu
 
 
+@checks.router_scores
 def router_scores(x: Tensor, weight: Tensor, scoring: str = "sigmoid") -> Tensor:
-    """x [N, D]; weight [E, D] -> [N, E], at least float32"""
-    check_shapes("*D ED", x=x, weight=weight)
-    if scoring not in ("sigmoid", "softmax"):
-        raise InputError(f"scoring: expected 'sigmoid' or 'softmax', got {scoring!r}")
+    """x [N, D]; weight [E, D] -> s [N, E], in at least float32. `scoring` may be "softmax"."""
     logits = F.linear(upcast(x), upcast(weight))
     return logits.sigmoid() if scoring == "sigmoid" else logits.softmax(-1)
 
 
 def group_scores(biased: Tensor, groups: int) -> Tensor:
-    """The sum of each group's two best: biased [N, E] -> [N, groups]"""
+    """A group of neighbouring experts scores the sum of its two best: [N, E] -> [N, groups]"""
     grouped = biased.unflatten(-1, (groups, -1))
     return grouped.topk(min(2, grouped.shape[-1])).values.sum(-1)
 
 
+@checks.choose_experts
 def choose_experts(
     biased: Tensor, top_k: int, groups: int = 1, top_groups: int = 1, excluded: float = -torch.inf
 ) -> Tensor:
-    """The best experts within the best groups: biased [N, E] -> [N, k]"""
-    experts = biased.shape[-1]
-    if experts % groups or not 0 < top_k <= experts // groups * min(top_groups, groups):
-        raise InputError(
-            f"top_k: cannot take {top_k} of {experts} experts from {top_groups} of {groups} groups"
-        )
+    """The indices of the best experts: s + bias [N, E] -> chosen [N, k]
+
+    If the experts are in `groups`, those outside the best `top_groups` score `excluded`.
+    """
     if top_groups < groups:
-        ranking = group_scores(biased, groups)
-        kept = torch.zeros_like(ranking).scatter(-1, ranking.topk(top_groups).indices, 1.0)
+        scores = group_scores(biased, groups)
+        kept = torch.zeros_like(scores).scatter(-1, scores.topk(top_groups).indices, 1.0)
         grouped = biased.unflatten(-1, (groups, -1))
         biased = grouped.masked_fill(kept[..., None] == 0, excluded).flatten(-2)
     return biased.topk(top_k).indices
@@ -49,21 +58,46 @@ def choose_experts(
 def expert_weights(
     scores: Tensor, chosen: Tensor, renormalize: bool = True, scale: float = 1.0
 ) -> Tensor:
-    """scores [N, E], unbiased; chosen [N, k] -> [N, k]"""
+    """s [N, E], without the bias; chosen [N, k] -> w [N, k]. A lone expert is not renormalised."""
     weights = scores.gather(-1, chosen)
     if renormalize and chosen.shape[-1] > 1:
         weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
     return weights * scale
 
 
-def route(x: Tensor, weight: Tensor, bias: Tensor, config: MoEConfig) -> tuple[Tensor, Tensor]:
-    """The whole router: x [N, D]; weight [E, D]; bias [E] -> experts and weights [N, k]"""
-    check_shapes("ED E", weight=weight, bias=bias)
-    c, scores = config, router_scores(x, weight, config.scoring)
-    chosen = choose_experts(scores + bias, c.top_k, c.groups, c.top_groups, c.excluded_score)
-    return chosen, expert_weights(scores, chosen, c.renormalize, c.routed_scale)
+def routing_steps(c: MoEConfig) -> tuple[Op, Op, Op]:
+    """The functions that score, choose and weigh, each with its constants from the config."""
+    score = Op(router_scores, scoring=c.scoring)
+    choose = Op(
+        choose_experts,
+        top_k=c.top_k,
+        groups=c.groups,
+        top_groups=c.top_groups,
+        excluded=c.excluded_score,
+    )
+    weigh = Op(expert_weights, renormalize=c.renormalize, scale=c.routed_scale)
+    return score, choose, weigh
 
 
+@checks.route
+def route(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+    config: MoEConfig,
+    steps: tuple[Op, Op, Op] | None = None,
+) -> tuple[Tensor, Tensor]:
+    """The whole router: x [N, D]; weight [E, D]; bias [E] -> chosen [N, k] and w [N, k]
+
+    `Router` passes its own `steps`, so that their hooks run.
+    """
+    score, choose, weigh = steps or routing_steps(config)
+    s = score(x, weight)
+    chosen = choose(s + bias)
+    return chosen, weigh(s, chosen)
+
+
+@checks.routed_experts
 def routed_experts(
     x: Tensor,
     chosen: Tensor,
@@ -74,20 +108,18 @@ def routed_experts(
     activation: Callable[[Tensor, Tensor], Tensor] = swiglu,
     linear: Callable[[Tensor, Tensor], Tensor] = F.linear,
 ) -> Tensor:
-    """The weighted sum of each token's experts. Those that no token chose are never touched.
+    """The sum of w_e Expert_e(x) over each token's experts, added up in at least float32.
 
     x [N, D]; chosen, weights [N, k]; gate, up [E, inner, D]; down [E, D, inner] -> [N, D]
+    An expert that no token chose is never read.
     """
-    check_shapes("ND Nk Nk", x=x, chosen=chosen, weights=weights)
-    check_shapes("ND EID EID EDI", x=x, gate=gate, up=up, down=down)
-    out = upcast(torch.zeros_like(x))
+    total = upcast(torch.zeros_like(x))
     for e in chosen.unique().tolist():
-        if e < 0 or (isinstance(gate, Tensor) and e >= len(gate)):
-            raise InputError(f"chosen: there is no expert {e}")
-        token, slot = (chosen == e).nonzero(as_tuple=True)
-        y = linear(activation(linear(x[token], gate[e]), linear(x[token], up[e])), down[e])
-        out.index_add_(0, token, weights[token, slot, None].to(out.dtype) * y)
-    return out.to(x.dtype)
+        tokens, rank = (chosen == e).nonzero(as_tuple=True)  # chosen[tokens, rank] is e
+        hidden = activation(linear(x[tokens], gate[e]), linear(x[tokens], up[e]))
+        w = weights[tokens, rank, None].to(total.dtype)
+        total.index_add_(0, tokens, w * linear(hidden, down[e]))
+    return total.to(x.dtype)
 
 
 class Router(KeepsFloat32):
@@ -95,18 +127,14 @@ class Router(KeepsFloat32):
 
     def __init__(self, width: int, config: MoEConfig) -> None:
         super().__init__()
-        c = config
-        self.weight = nn.Parameter(torch.zeros(c.experts, width))
-        self.e_score_correction_bias = nn.Parameter(torch.zeros(c.experts))
-        self.score = Op(router_scores, scoring=c.scoring)
-        grouping = {"groups": c.groups, "top_groups": c.top_groups, "excluded": c.excluded_score}
-        self.choose = Op(choose_experts, top_k=c.top_k, **grouping)
-        self.weigh = Op(expert_weights, renormalize=c.renormalize, scale=c.routed_scale)
+        self.config = config
+        self.weight = nn.Parameter(torch.zeros(config.experts, width))
+        self.e_score_correction_bias = nn.Parameter(torch.zeros(config.experts))
+        self.score, self.choose, self.weigh = routing_steps(config)
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        scores = self.score(x, self.weight)
-        chosen = self.choose(scores + self.e_score_correction_bias)
-        return chosen, self.weigh(scores, chosen)
+        steps = self.score, self.choose, self.weigh
+        return route(x, self.weight, self.e_score_correction_bias, self.config, steps)
 
 
 class Experts(nn.Module):
@@ -124,24 +152,28 @@ class Experts(nn.Module):
 
 
 class MoE(nn.Module):
-    """With a latent width, the routed experts work in a narrower space than the residual."""
+    """Without a latent width, W_down, W_up and the norm between them are identities."""
 
     def __init__(self, width: int, config: MoEConfig, activation: GatingConfig) -> None:
         super().__init__()
         latent, shared = config.latent_width, config.shared_experts * config.expert_width
         self.gate = Router(width, config)
-        self.routed_expert_down_proj = nn.Linear(width, latent, False) if latent else nn.Identity()
+        self.routed_expert_down_proj = (
+            nn.Linear(width, latent, bias=False) if latent else nn.Identity()
+        )
         self.experts = Experts(latent or width, config, activation)
         self.routed_expert_norm = (
             RMSNorm(latent, config.norm_eps) if latent and config.latent_norm else nn.Identity()
         )
-        self.routed_expert_up_proj = nn.Linear(latent, width, False) if latent else nn.Identity()
+        self.routed_expert_up_proj = (
+            nn.Linear(latent, width, bias=False) if latent else nn.Identity()
+        )
         self.shared_experts = GatedMLP(width, shared, activation) if shared else None
 
     def forward(self, x: Tensor) -> Tensor:
-        """x [..., D] -> [..., D]"""
+        """x [..., D] -> y [..., D]"""
         tokens = x.flatten(0, -2)
         chosen, weights = self.gate(tokens)
-        out = self.experts(self.routed_expert_down_proj(tokens), chosen, weights)
-        out = self.routed_expert_up_proj(self.routed_expert_norm(out)).view_as(x)
-        return out + self.shared_experts(x) if self.shared_experts else out
+        y = self.experts(self.routed_expert_down_proj(tokens), chosen, weights)
+        y = self.routed_expert_up_proj(self.routed_expert_norm(y)).view_as(x)
+        return y + self.shared_experts(x) if self.shared_experts else y

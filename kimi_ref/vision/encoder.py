@@ -1,39 +1,44 @@
-"""The tower: pre-norm blocks over packed images and clips, each item attending to itself."""
+"""The tower: pre-norm transformer blocks over the patches of all items, packed end to end.
+
+    q, k, v = wqkv(norm0(x))
+    x = x + wo(attention(rope2d(q), rope2d(k), v))
+    x = x + fc1(gelu(fc0(norm1(x))))
+
+Attention is not causal, and stays within each image or clip. The GELU is the tanh approximation.
+"""
 
 from collections import OrderedDict
 
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from kimi_ref.common.attention import blocked_attention
+from kimi_ref.common import checks
+from kimi_ref.common.attention import attention
 from kimi_ref.common.norm import torch_norm
 from kimi_ref.common.op import Op
-from kimi_ref.common.shapes import check_shapes
 from kimi_ref.config import VisionConfig
+from kimi_ref.fast.tower import item_attention, leaky_attention
 from kimi_ref.vision.geometry import Geometry
 from kimi_ref.vision.patch_embed import PatchEmbed
 from kimi_ref.vision.rope2d import rope2d
 from kimi_ref.vision.temporal_merge import temporal_merge
 
 
-def item_attention(q: Tensor, k: Tensor, v: Tensor, item: Tensor, scale: float) -> Tensor:
-    """Each patch sees every patch of its own item, in all frames.
+@checks.item_attention
+def attention_within_items(q: Tensor, k: Tensor, v: Tensor, item: Tensor, scale: float) -> Tensor:
+    """Each patch sees every patch of its own item, in all frames, and no other.
 
-    q, k, v [N, H, d]; item [N] -> [N, H, d]
+    q, k, v [N, H, d]; item [N], the number of each patch's item -> [N, H, d]
     """
-    check_shapes("NHd NHd NHV N", q=q, k=k, v=v, item=item)
-    return blocked_attention(
-        q[None], k[None], v[None], scale, lambda rows: (item[rows, None] == item)[None]
-    )[0]
+    same_item = item[:, None] == item
+    return attention(q[None], k[None], v[None], scale, mask=same_item[None])[0]
 
 
-def leaky_attention(q: Tensor, k: Tensor, v: Tensor, item: Tensor, scale: float) -> Tensor:
-    """K2.5's eager fallback: every patch is seen, and those of the same item score 1 more."""
-    same = F.one_hot(item + 1).to(q.dtype)[:, None].expand(-1, q.shape[1], -1)
-    # The bonus rides on extra channels, whose dot product is 1 within an item.
-    q, k = (F.pad(x, (0, same.shape[-1])) for x in (q, k))
-    same = F.pad(same, (v.shape[-1], 0))
-    return item_attention(q + same / scale, k + same, v, item.clamp(max=0), scale)
+@checks.item_attention
+def attention_across_items(q: Tensor, k: Tensor, v: Tensor, item: Tensor, scale: float) -> Tensor:
+    """What K2.5's eager fallback does: it adds the mask to the scores, which hides nothing."""
+    same_item = item[:, None] == item
+    return attention(q[None], k[None], v[None], scale, bias=same_item[None].to(q.dtype))[0]
 
 
 class Block(nn.Module):
@@ -44,8 +49,11 @@ class Block(nn.Module):
         self.norm0 = torch_norm(c.norm, c.width, c.norm_eps)
         self.wqkv = nn.Linear(c.width, 3 * c.attention_width, c.attention_bias)
         self.rope = Op(rope2d, theta=c.rope_theta)
-        attend = leaky_attention if c.attend_across_items else item_attention
-        self.core = Op(attend, scale=(c.attention_width // c.heads) ** -0.5)
+        scale = (c.attention_width // c.heads) ** -0.5
+        if c.attend_across_items:
+            self.core = Op(attention_across_items, tuned=leaky_attention, scale=scale)
+        else:
+            self.core = Op(attention_within_items, tuned=item_attention, scale=scale)
         self.wo = nn.Linear(c.attention_width, c.width, c.attention_bias)
         self.norm1 = torch_norm(c.norm, c.width, c.norm_eps)
         self.mlp = nn.Sequential(

@@ -17,10 +17,10 @@ class Geometry(NamedTuple):
     item: Tensor  # [N] which item a patch belongs to; -1 in the padding of a patch buffer
     time: Tensor  # [N] 0 in a still, 1 + the frame in a clip
     position: Tensor  # [N, 2] row and column
-    table_index: Tensor  # [N, taps] entries of the flattened position table, and
-    table_weight: Tensor  # [N, taps] their shares
-    merge_index: Tensor  # [M, 4, max_frames] the patches of each token, and
-    merge_weight: Tensor  # [M, max_frames] each frame's share
+    table_index: Tensor  # [N, 4 or 16] the entries of the flattened position table that it reads
+    table_weight: Tensor  # [N, 4 or 16] the interpolation weight of each
+    merge_index: Tensor  # [M, 4, max_frames] the patches that make up each token
+    merge_weight: Tensor  # [M, max_frames] 1 / frames, and 0 past an item's last frame
 
 
 def resampling_taps(old: int, new: int, mode: str, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
@@ -64,6 +64,7 @@ def token_counts(grid_thws: Tensor, config: VisionConfig) -> list[int]:
 def _item(
     number: int, first: int, grid: list[int], config: VisionConfig, dtype: torch.dtype
 ) -> Geometry:
+    """The geometry of item `number` alone, whose patches start at index `first`."""
     t, h, w = grid
     frame, row, column = torch.cartesian_prod(*map(torch.arange, grid)).unbind(1)
     table_h, table_w = config.table_size
@@ -96,6 +97,12 @@ def plan_geometry(
     for number, grid in enumerate(checked_grids(grid_thws, config)):
         items.append(_item(number, first, grid, config, wide(dtype)))
         first += len(items[-1].item)
-    item, *per_patch = (field.new_zeros(padding, *field.shape[1:]) for field in items[0][:5])
-    items.append(Geometry(item - 1, *per_patch, *(field[:0] for field in items[0][5:])))
+    zeros = Geometry(*(field.new_zeros(padding, *field.shape[1:]) for field in items[0]))
+    items.append(  # the padding belongs to no item, and makes no token
+        zeros._replace(
+            item=zeros.item - 1,
+            merge_index=zeros.merge_index[:0],
+            merge_weight=zeros.merge_weight[:0],
+        )
+    )
     return Geometry(*(torch.cat(field).to(grid_thws.device) for field in zip(*items, strict=True)))

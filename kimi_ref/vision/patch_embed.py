@@ -1,28 +1,36 @@
-"""Patches to vectors: a linear map, a resampled position table and, in clips, the time."""
+"""Patches to vectors. For the patch at a row and column of some frame:
+
+    x = W patch + b + table[row, column] + time(frame)
+
+The learned position table is first resized to the item's grid. A still image has no time term.
+"""
+
+from functools import reduce
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from kimi_ref.common import checks
 from kimi_ref.common.op import Op
-from kimi_ref.common.shapes import check_shapes
 from kimi_ref.config import VisionConfig
 from kimi_ref.vision.geometry import Geometry
 
 
+@checks.project_patches
 def project_patches(patches: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """patches [N, 3, P, P]; weight [D, 3, P, P]; bias [D] -> [N, D]"""
-    check_shapes("D3PP N3PP D", weight=weight, patches=patches, bias=bias)
     return F.linear(patches.flatten(1), weight.flatten(1), bias)
 
 
 def resample_table(table: Tensor, index: Tensor, weight: Tensor) -> Tensor:
-    """table [H0, W0, D]; index, weight [N, taps] -> [N, D]"""
+    """The resized table at each patch: a weighted sum of 4 entries (bilinear) or 16 (bicubic).
+
+    table [rows, columns, D]; index, weight [N, 4 or 16] from the `Geometry` -> [N, D]
+    """
     entries = table.flatten(0, 1)
-    out = entries[index[:, 0]] * weight[:, :1]
-    for tap in range(1, index.shape[1]):
-        out = out + entries[index[:, tap]] * weight[:, tap, None]
-    return out.to(table.dtype)
+    terms = (entries[index[:, i]] * weight[:, i, None] for i in range(index.shape[1]))
+    return reduce(torch.add, terms).to(table.dtype)
 
 
 def time_embedding(time: Tensor, width: int, dtype: torch.dtype) -> Tensor:
@@ -68,4 +76,4 @@ class PatchEmbed(nn.Module):
     def forward(self, patches: Tensor, geometry: Geometry) -> Tensor:
         """patches [N, 3, P, P] -> [N, D]"""
         x = self.pos_emb(self.proj(patches), geometry)
-        return x.masked_fill(geometry.item[:, None] < 0, 0)  # padding may hold anything
+        return x.masked_fill(geometry.item[:, None] < 0, 0)  # padding may hold anything, even NaN

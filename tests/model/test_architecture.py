@@ -17,7 +17,9 @@ LEVELS = [
     {"errors"},
     {"config", "files", "limits", "progress"},
     {"common", "presets", "settings"},
+    {"fast"},
     {"text", "vision"},
+    {"generation", "planning"},
     {"model"},
     {"media", "weights"},
     {"parity"},
@@ -27,7 +29,7 @@ LEVELS = [
     {"__main__"},
 ]
 LEVEL = {part: level for level, parts in enumerate(LEVELS) for part in parts}
-GOLDEN = {"common", "model", "text", "vision"}
+GOLDEN = {"common", "fast", "generation", "model", "planning", "text", "vision"}
 
 
 def sources(parts=None):
@@ -85,7 +87,7 @@ def test_there_is_no_import_cycle(depth):
 
 
 def test_the_golden_model_imports_only_torch_einops_and_its_config():
-    pure = {"collections", "functools", "itertools", "math", "typing"}
+    pure = {"collections", "functools", "inspect", "itertools", "math", "typing"}
     for path, _, tree in sources(GOLDEN):
         for package, *inner in imports(tree):
             own = package == "kimi_ref" and inner[0] in {*GOLDEN, "config"}
@@ -100,6 +102,14 @@ def test_the_golden_model_never_tests_a_releases_name():
             text = node.attr if isinstance(node, ast.Attribute) else getattr(node, "value", None)
             if isinstance(text, str) and node not in prose:
                 assert not named.search(text), f"{path}:{node.lineno}"
+
+
+def test_the_equations_hold_no_checks_and_no_branches_for_export():
+    bookkeeping = {"checks", "generation", "geometry", "layout", "planning", "prompt", "sequences"}
+    for path, _, tree in sources(GOLDEN - {"fast"}):
+        if path.stem not in bookkeeping:
+            assert not any(isinstance(node, ast.Raise) for node in ast.walk(tree)), path
+            assert not re.search("check_shapes|is_exporting", ast.unparse(tree)), path
 
 
 def test_importing_the_package_does_not_import_torch():

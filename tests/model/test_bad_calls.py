@@ -1,6 +1,7 @@
-"""Slips of someone who calls the model or one mechanism by hand. None may broadcast silently."""
+"""Bad calls of the model or of one mechanism. None may broadcast silently."""
 
 import re
+from inspect import signature
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from kimi_ref.config import MoEConfig
 from kimi_ref.text.attn_res import mix_residuals
 from kimi_ref.text.indexer import index_scores
 from kimi_ref.text.kda import chunked_kda, kda_log_decay, recurrent_kda, short_conv
+from kimi_ref.text.kda_chunks import textbook_chunked_kda
 from kimi_ref.text.mla import absorbed_mla, expanded_mla
 from kimi_ref.text.moe import choose_experts, route, routed_experts, router_scores
 from kimi_ref.vision.encoder import item_attention
@@ -28,7 +30,8 @@ def shaped(**shapes):
 
 
 KDA = shaped(q=(1, 6, 2, 4), k=(1, 6, 2, 4), v=(1, 6, 2, 3), log_decay=(1, 6, 2, 4), beta=(1, 6, 2))
-KDA_SLIPS = [
+KDA_FORMS = recurrent_kda, textbook_chunked_kda, chunked_kda
+KDA_BAD_CALLS = [
     (shaped(log_decay=(1, 6, 2)), "log_decay: expected shape"),
     (shaped(beta=(1, 2, 6)), "beta: expected shape"),
     (shaped(v=(1, 6, 1, 3)), "v: expected shape"),
@@ -40,7 +43,7 @@ KDA_SLIPS = [
     ({"cu_seqlens": tensor([0.0, 6.0])}, "cu_seqlens: "),
 ]
 MLA = shaped(q=(2, 3, 2, 6), latent=(2, 5, 7), shared_key=(2, 5, 2), kv_b=(18, 7)) | {"scale": 1}
-MLA_SLIPS = [
+MLA_BAD_CALLS = [
     (shaped(shared_key=(2, 5, 1, 2)), "shared_key: expected shape [B=2, S=5, P], got [2, 5, 1, 2]"),
     (shaped(latent=(1, 5, 7)), "latent: expected shape [B=2, S, R]"),
     (shaped(kv_b=(7, 18)), "kv_b: expected shape [O, R=7]"),
@@ -52,10 +55,15 @@ EXPERTS["chosen"] = tensor([[0], [2]])
 MOE = {"config": MoEConfig(experts=3, top_k=2, expert_width=5, shared_experts=0)}
 DECAY = shaped(f=(1, 5, 2, 4), a_log=(2,), dt_bias=(8,))
 MIX = shaped(running=(1, 2, 4), norm_weight=(4,)) | {"blocks": [ones(1, 2, 4)], "eps": 0}
-SLIPS = [
-    *((fn, KDA | slip, text) for fn in (chunked_kda, recurrent_kda) for slip, text in KDA_SLIPS),
-    *((fn, MLA | slip, text) for fn in (expanded_mla, absorbed_mla) for slip, text in MLA_SLIPS),
+BAD_CALLS = [
+    *((fn, KDA | wrong, text) for fn in KDA_FORMS for wrong, text in KDA_BAD_CALLS),
+    *(
+        (fn, MLA | wrong, text)
+        for fn in (expanded_mla, absorbed_mla)
+        for wrong, text in MLA_BAD_CALLS
+    ),
     (chunked_kda, KDA | {"chunk_size": -1}, "chunk_size: "),
+    (textbook_chunked_kda, KDA | {"chunk_size": 0}, "chunk_size: "),
     (kda_log_decay, DECAY | shaped(a_log=(4,)), "a_log: "),
     (kda_log_decay, DECAY | shaped(dt_bias=(2,)), "dt_bias: "),
     (short_conv, shaped(x=(1, 5, 4), weight=(4, 4)), "weight: "),
@@ -87,11 +95,21 @@ SLIPS = [
 
 
 @pytest.mark.parametrize(
-    ("fn", "arguments", "text"), SLIPS, ids=[f"{fn.__name__}-{text[:9]}" for fn, _, text in SLIPS]
+    ("fn", "arguments", "text"),
+    BAD_CALLS,
+    ids=[f"{fn.__name__}-{text[:9]}" for fn, _, text in BAD_CALLS],
 )
 def test_a_mechanism_names_the_argument_at_fault(fn, arguments, text):
     with pytest.raises(InputError, match=f"^{re.escape(text)}"):
         fn(**arguments)
+    call = signature(fn).bind(**arguments)  # the same call, by position where it can be
+    with pytest.raises(InputError, match=f"^{re.escape(text)}"):
+        fn(*call.args, **call.kwargs)
+
+
+def test_a_missing_argument_is_reported_for_the_mechanism_and_not_for_its_check():
+    with pytest.raises(TypeError, match=r"^recurrent_kda\(\) missing 1 .* 'beta'"):
+        recurrent_kda(*list(KDA.values())[:4])
 
 
 def test_the_experts_take_an_engines_dtypes():

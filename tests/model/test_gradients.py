@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from kimi_ref.testing import MECHANISM_NAMES, cases, golden
 from kimi_ref.text.kda import chunked_kda, recurrent_kda
+from kimi_ref.text.kda_chunks import textbook_chunked_kda
 from tests.model.drawing import draw_model, every_release, few, normal, prompt
 
 gradcheck = partial(torch.autograd.gradcheck, fast_mode=True, eps=1e-7, atol=1e-6, rtol=1e-4)
@@ -41,10 +42,10 @@ def test_each_mechanism_passes_gradcheck(mechanism, data):
     check_gradients(golden(mechanism), case.args)
 
 
-@pytest.mark.parametrize("kda", [recurrent_kda, chunked_kda])
+@pytest.mark.parametrize("kda", [recurrent_kda, textbook_chunked_kda, chunked_kda])
 @settings(few, max_examples=2)
 @given(cases("kda", dtype=torch.float64, tokens=35, state=True, max_decay=[80.0, 0.05]))
-def test_both_forms_of_kda_pass_gradcheck_across_chunks(kda, case):
+def test_every_form_of_kda_passes_gradcheck_across_chunks(kda, case):
     check_gradients(kda, case.args)
 
 

@@ -6,9 +6,10 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from kimi_ref.text.kda import chunked_kda, l2_norm, recurrent_kda, short_conv
+from kimi_ref.text.kda_chunks import textbook_chunked_kda
 from tests.model.drawing import assert_same, normal, seeds
 
-both_forms = pytest.mark.parametrize("kda", [recurrent_kda, chunked_kda])
+every_form = pytest.mark.parametrize("kda", [recurrent_kda, textbook_chunked_kda, chunked_kda])
 decays = st.tuples(st.floats(0, 80), st.floats(0, 80))
 
 
@@ -29,8 +30,22 @@ def test_chunked_equals_recurrent(tokens, decay, repeated, dirty, chunk_size, se
     torch.manual_seed(seed)
     args = *inputs(2, tokens, decay, repeated), normal(2, 2, 5, 3) if dirty else None
     expected = recurrent_kda(*args)
-    assert_same(chunked_kda(*args), expected)
-    assert_same(chunked_kda(*args, chunk_size=chunk_size), expected)
+    for kda in (textbook_chunked_kda, chunked_kda):
+        assert_same(kda(*args), expected)
+        assert_same(kda(*args, chunk_size=chunk_size), expected)
+
+
+def test_the_recurrence_is_the_papers_formula():
+    q, k, v, log_decay, beta = inputs(1, 9, heads=1)
+    S = first = normal(5, 3)
+    outputs = []
+    for t in range(9):
+        q_t, k_t, v_t, alpha_t = q[0, t, 0], k[0, t, 0], v[0, t, 0], log_decay[0, t, 0].exp()
+        erase = torch.eye(5) - beta[0, t, 0] * k_t.outer(k_t)
+        S = erase @ alpha_t.diag() @ S + beta[0, t, 0] * k_t.outer(v_t)
+        outputs.append(S.T @ q_t / 5**0.5)
+    out, last = recurrent_kda(q, k, v, log_decay, beta, first[None, None])
+    assert_same((out[0, :, 0], last[0, 0]), (torch.stack(outputs), S))
 
 
 @pytest.mark.parametrize("decay", [(0, 0), (0, 0.01), (0, 80), (80, 80)])
@@ -40,7 +55,7 @@ def test_chunked_stays_accurate_in_float32_on_one_repeated_key(decay):
     torch.testing.assert_close(actual, recurrent_kda(*args), atol=2e-5, rtol=0, check_dtype=False)
 
 
-@both_forms
+@every_form
 @given(st.lists(st.integers(0, 40), min_size=1, max_size=4), st.booleans(), seeds)
 @example([1, 33, 0, 1], True, 0)
 def test_packed_sequences_each_have_their_own_state(kda, lengths, dirty, seed):
@@ -53,14 +68,14 @@ def test_packed_sequences_each_have_their_own_state(kda, lengths, dirty, seed):
         assert_same((out[:, start:end], last[n : n + 1]), alone)
 
 
-@both_forms
+@every_form
 def test_a_value_written_at_full_strength_is_read_back(kda):
     _, k, v, log_decay, beta = inputs(1, 40)
     k = k / k.norm(dim=-1, keepdim=True)
     assert_same(kda(k, k, v, log_decay, torch.ones_like(beta))[0], v / 5**0.5)
 
 
-@both_forms
+@every_form
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
 def test_the_state_stays_in_float32(kda, dtype):
     out, state = kda(*(x.to(dtype) for x in inputs(2, 7)))

@@ -3,8 +3,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kimi_ref.common import attention
 from kimi_ref.common.op import Op
+from kimi_ref.fast import attention
 from kimi_ref.model import Kimi
 from kimi_ref.settings import replace_field
 from kimi_ref.text.indexer import top_keys

@@ -28,7 +28,7 @@ def expected_outputs(model, module, args, b, t):
             return [((8, 4, vision.width), dtype)]
         case "Projector":
             return [((8, text.width), dtype)]
-        case "Sequential":
+        case "Sequential" | "ProjectorMLP":
             return [((len(x), module[-1].out_features), dtype)]
         case "Router":
             return [((b * t, text.moe.top_k), kind) for kind in (torch.int64, wide)]

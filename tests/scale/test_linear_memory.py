@@ -7,7 +7,7 @@ import torch
 
 import kimi_ref
 from benchmarks.measure import tensor_peak
-from kimi_ref.common import attention as blocks
+from kimi_ref.fast import attention as blocks
 from kimi_ref.text.indexer import select_keys
 from kimi_ref.text.kda import chunked_kda
 from kimi_ref.text.mla import absorbed_mla, expanded_mla

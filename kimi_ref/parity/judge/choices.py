@@ -12,8 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from kimi_ref.common.attention import query_blocks
 from kimi_ref.common.op import Op
+from kimi_ref.fast.attention import query_blocks
 from kimi_ref.text.indexer import index_scores, selection_mask
 from kimi_ref.text.moe import group_scores
 

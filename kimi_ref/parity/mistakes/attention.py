@@ -8,8 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from kimi_ref.common.attention import Visible, query_blocks
+from kimi_ref.common.attention import Visible
 from kimi_ref.common.precision import upcast
+from kimi_ref.fast.attention import query_blocks
 from kimi_ref.parity.mistakes.catalogue import Constant, Site, mistake
 from kimi_ref.parity.mistakes.steps import step_starts
 from kimi_ref.parity.surgery.edits import (

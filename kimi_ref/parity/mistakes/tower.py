@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from kimi_ref.common.attention import blocked_attention
 from kimi_ref.common.precision import wide
+from kimi_ref.fast.attention import blocked_attention
 from kimi_ref.parity.mistakes.catalogue import Constant, Site, mistake
 from kimi_ref.parity.mistakes.patches import has_clips
 from kimi_ref.parity.mistakes.rope import THETA_BOUNDS, THETAS, rotate_halves

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from kimi_ref.common.sequences import each_sequence
 from kimi_ref.testing.mechanisms.base import (
     AMPLITUDES,
     COUNTS,
@@ -21,7 +22,6 @@ from kimi_ref.testing.mechanisms.base import (
     RoundOff,
 )
 from kimi_ref.text.kda import chunked_kda, kda_log_decay, l2_norm, recurrent_kda, short_conv
-from kimi_ref.text.layout import each_sequence
 
 _SEQUENCES = {"tokens": TOKENS, "batch": COUNTS, "packed": FLAG}
 _PADDED = {"padded": (False, *FLAG)}
