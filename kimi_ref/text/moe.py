@@ -85,6 +85,7 @@ def route(
     weight: Tensor,
     bias: Tensor,
     config: MoEConfig,
+    *,
     steps: tuple[Op, Op, Op] | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The whole router: x [N, D]; weight [E, D]; bias [E] -> chosen [N, k] and w [N, k]
@@ -134,7 +135,7 @@ class Router(KeepsFloat32):
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
         steps = self.score, self.choose, self.weigh
-        return route(x, self.weight, self.e_score_correction_bias, self.config, steps)
+        return route(x, self.weight, self.e_score_correction_bias, self.config, steps=steps)
 
 
 class Experts(nn.Module):

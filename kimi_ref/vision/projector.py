@@ -24,6 +24,7 @@ def project(
     w1: LinearMap,
     b0: Tensor | None = None,
     b1: Tensor | None = None,
+    *,
     gelu: Callable[[Tensor], Tensor] = F.gelu,
 ) -> Tensor:
     """x [M, 4, D] or [M, 4D]; w0 [4D, 4D]; w1 [text width, 4D] -> [M, text width]"""
