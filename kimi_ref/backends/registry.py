@@ -12,8 +12,9 @@ from pathlib import Path
 from kimi_ref.backends.base import Backend, Options
 from kimi_ref.errors import InputError
 from kimi_ref.model import Kimi
+from kimi_ref.parity.surgery.reloading import with_config
 from kimi_ref.settings import apply_settings
-from kimi_ref.weights.loading.loader import build, origin_of
+from kimi_ref.weights.loading.loader import origin_of
 
 GROUP = "kimi_ref.backends"
 BUILT_IN = {
@@ -128,9 +129,7 @@ def _undo_deviations(backend: type[Backend], model: Kimi, options: Options) -> t
             else:
                 repairs.append(deviation.name)
     if config != model.config:
-        if origin is None:
-            raise InputError("correct: needs a model that kimi_ref.load returned")
-        model = build(origin, config, model.dtype, model.device)
+        model = with_config(model, config)
     return model, replace(options, corrections=tuple(repairs))
 
 

@@ -12,6 +12,7 @@ from kimi_ref.backends import Options, Shape, check
 from kimi_ref.backends.checking.drawing import shapes
 from kimi_ref.backends.transformers import TransformersBackend, to_transformers
 from kimi_ref.cli import main
+from kimi_ref.parity.dumps.inputs import ALIASES, INPUTS
 from kimi_ref.parity.taps.table import tap_table
 from kimi_ref.presets import get_preset
 from kimi_ref.settings import replace_field
@@ -144,10 +145,11 @@ def test_a_recording_of_generate_is_judged(release, tmp_path):
     if grids:
         inputs["image_grid_thw"] = inputs.pop("grid_thws")
         inputs["pixel_values"] = inputs["pixel_values"].bfloat16()
-    with kimi_ref.record(network, tmp_path / "dump.safetensors"):
+    with kimi_ref.record(network, tmp_path / "dump.safetensors") as recorded:
         network.generate(**inputs, max_new_tokens=3, do_sample=False)
 
     report = kimi_ref.diff(model, tmp_path / "dump.safetensors")
     assert (report.verdict, report.part) == ("pass", None), str(report)
-    assert all(name.endswith("rotary_emb") for name in report.unrecognised)
+    unknown = recorded.keys() - {tap.tap for tap in report.taps} - INPUTS.keys() - ALIASES.keys()
+    assert all(name.endswith("rotary_emb") for name in unknown)
     assert not any("cache" in line for line in report.idle)

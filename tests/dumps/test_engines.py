@@ -166,3 +166,27 @@ def test_conventions_that_only_k3_has():
     assert list(dump) == [f"{layer}0.mlp", f"{layer}10"]
     dump = open_dump({f"{layer}0.self_attn.state": x}, "vllm")
     assert torch.equal(dump[f"{layer}0.self_attn.cache.state"], x.mT)
+
+
+@pytest.mark.parametrize("names", [None, "sglang", ["sglang", {"rids": None}]])
+def test_an_sglang_folder_whose_moe_adds_the_stream_gets_k3s_map(tmp_path, names):
+    layer = "language_model.model.layers.1"
+    dump_file(tmp_path, torch.arange(2), rank=0, dump_index=0, name="input_ids")
+    for n, name in enumerate(["mlp.inputs.0", "mlp.inputs.prefix_sum", "mlp.output"], 1):
+        name = f"non_intrusive__{layer}.{name}"
+        dump_file(tmp_path, torch.ones(2, 4) * n, rank=0, dump_index=n, name=name)
+    dump = open_dump(tmp_path, names)
+    assert list(dump) == ["input_ids", f"{layer}.block_sparse_moe.input", layer]
+    assert dump[layer].unique().tolist() == [3]
+
+
+def test_tensorrt_llms_k3_is_mapped_and_the_map_for_k2_says_what_it_drops():
+    x, theirs, ours = torch.ones(2, 4), "model.layers.0", "language_model.model.layers.0"
+    replay = Replay({f"{theirs}.linear_attn": [x], f"{theirs}.input_layernorm": [x], theirs: [x]})
+    replay.last = lambda positions: x
+    recorded = {}
+    for engine in ("tensorrt-llm", "tensorrt-llm-k3"):
+        with kimi_ref.record(replay, names=engine) as recorded[engine]:
+            replay.forward(torch.arange(2), torch.arange(2))
+    assert recorded["tensorrt-llm"].set_aside.keys() == {theirs, f"{theirs}.linear_attn"}
+    assert recorded["tensorrt-llm-k3"].keys() > {ours, f"{ours}.self_attn"}

@@ -7,7 +7,7 @@ from torch import nn
 
 import kimi_ref
 from kimi_ref import InputError, record
-from kimi_ref.parity.dumps import open_dump
+from kimi_ref.parity.dumps import open_dump, with_inferred_names
 from kimi_ref.parity.dumps.inputs import ALIASES, INPUTS
 from kimi_ref.parity.taps.table import tap_table
 from tests.dumps.same import assert_same
@@ -155,6 +155,16 @@ def test_a_decoder_without_a_head_gives_no_logits():
     assert list(recorded) == ["input_ids", "norm"]
 
 
+def test_a_mask_of_queries_by_keys_is_set_aside():
+    class Masked(nn.Module):
+        def forward(self, input_ids, attention_mask):
+            return input_ids[..., None].float()
+
+    with record(model := Masked()) as recorded:
+        model(IDS, torch.ones(2, 1, 6, 6))
+    assert list(recorded) == ["input_ids", "logits"] and "attention_mask" in recorded.set_aside
+
+
 def test_a_failed_run_leaves_no_hook_and_no_file(tmp_path):
     model = Foreign()
     with pytest.raises(KeyboardInterrupt), record(model, tmp_path / "dump.safetensors"):
@@ -191,6 +201,19 @@ def test_transformers_generating(release):
     report = kimi_ref.diff(model, recorded)
     assert report.verdict == "pass" and recorded["step_lengths"].tolist() == [6, 1, 1]
     standard = {name for name, tap in tap_table(model.config).items() if tap.standard}
-    assert {tap.tap for tap in report.taps} >= standard - {"vision_tower"}
+    assert {tap.tap for tap in report.taps} >= standard
     unknown = recorded.keys() - tap_table(model.config).keys() - INPUTS.keys() - ALIASES.keys()
-    assert all(name.endswith(("act_fn", "rotary_emb", "forget_gate")) for name in unknown)
+    assert all(name.endswith((".act", "act_fn", "rotary_emb", "forget_gate")) for name in unknown)
+
+
+@pytest.mark.parity
+def test_transformers_decoder_alone_gets_its_names_inferred():
+    from kimi_ref.backends.transformers import to_transformers
+
+    model = kimi_ref.load("kimi-k2.5-tiny")
+    decoder = to_transformers(model).model.language_model
+    decoder.layers[1].self_attn.o_proj.weight.mul_(1.01)
+    with record(decoder) as recorded:
+        decoder(input_ids=torch.arange(12)[None])
+    report = kimi_ref.diff(model, with_inferred_names(recorded, tap_table(model.config)))
+    assert report.first_failure == "layers.1.self_attn"

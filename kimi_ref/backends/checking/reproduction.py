@@ -17,6 +17,7 @@ from kimi_ref.files import staged
 from kimi_ref.model import Kimi
 from kimi_ref.parity.dumps import open_dump
 from kimi_ref.parity.dumps.inputs import input_names
+from kimi_ref.parity.surgery.reloading import is_edited
 from kimi_ref.parity.taps.inputs import Case, plan_case, read_inputs, refuse_non_finite
 from kimi_ref.parity.taps.tracing import save_trace
 from kimi_ref.presets import find_preset
@@ -32,8 +33,8 @@ def _field(owner: Any, path: str) -> Any:
 
 
 def _source(model: Kimi) -> list[str] | None:
-    """The arguments that load this model again, unless it has no name."""
-    if (origin := origin_of(model)) is None:
+    """The arguments that load this model again, unless it has no name or was edited."""
+    if (origin := origin_of(model)) is None or is_edited(model):
         return None
     weights, preset = origin.weights, find_preset(origin.weights.where)
     if origin.folder:
@@ -75,7 +76,7 @@ def replay_command(backend: Backend, declare: Sequence[str], dump: Path) -> str 
     return shlex.join([*words, "--inputs", str(dump)])
 
 
-def _beyond(case: Case, able: Capabilities) -> Iterator[str]:
+def _unsupported(case: Case, able: Capabilities) -> Iterator[str]:
     if case.grids and not able.images:
         yield "images"
     if any(t > 1 for t, _, _ in case.grids) and not able.clips:
@@ -112,7 +113,7 @@ def runnable_inputs(backend: Backend, given: Any) -> dict[str, Tensor]:
         raise InputError(f"{dump.where}: has grid_thws, but no pixel_values")
     if not (case.grids or (case.layout and backend.capabilities.text)):
         raise InputError(f"{dump.where}: holds no input that {backend.name} takes")
-    if excess := next(_beyond(case, backend.capabilities), None):
+    if excess := next(_unsupported(case, backend.capabilities), None):
         raise InputError(f"{dump.where}: {backend.name} does not take {excess}")
     inputs = {name: value.cpu() for name, value in case.inputs.items()}
     if case.prompt and case.prompt.source.shape != (ids := inputs["input_ids"]).shape:
@@ -121,5 +122,5 @@ def runnable_inputs(backend: Backend, given: Any) -> dict[str, Tensor]:
         inputs["input_ids"] = torch.cat([ids.flatten(), media, pad])[case.prompt.source.cpu()]
         inputs["attention_mask"] = case.prompt.real.long().cpu()
         if "step_lengths" in inputs:
-            inputs["step_lengths"] = torch.tensor([step.stop - step.start for step in case.steps])
+            inputs["step_lengths"] = torch.tensor(case.step_lengths)
     return inputs

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable
 from dataclasses import replace
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -23,11 +24,22 @@ MAX_FAILURES = 4
 Dumped = dict[str, Tensor]
 
 
-def _symptoms(run: Run) -> list[str]:
-    """The ways in which a run fails, alike from layer to layer and from shape to shape."""
-    wrong = run.report.first_failure if run.report else None
-    found = {re.sub(r"\.\d+", "", wrong or ""): wrong, "shape": run.malformed, "error": run.error}
-    return [symptom for symptom, present in found.items() if present]
+class Symptom(NamedTuple):
+    """A way in which a run fails, alike from layer to layer and from shape to shape."""
+
+    kind: Literal["wrong values", "malformed output", "runtime error"]
+    tap: str = ""  # without its layer's number
+
+
+def _symptoms(run: Run) -> list[Symptom]:
+    found = []
+    if wrong := run.report and run.report.first_failure:
+        found.append(Symptom("wrong values", re.sub(r"\.\d+", "", wrong)))
+    if run.malformed:
+        found.append(Symptom("malformed output"))
+    if run.error:
+        found.append(Symptom("runtime error"))
+    return found
 
 
 class Trials:
@@ -91,7 +103,7 @@ class Trials:
     def _size(self, run: Run) -> int:
         return run.shape.batch * run.shape.length(self.config) if run.shape else 0
 
-    def _shrunk(self, symptom: str, run: Run) -> Run:
+    def _shrunk(self, symptom: Symptom, run: Run) -> Run:
         if run.shape is None:
             return run
         return self.run(
@@ -100,7 +112,7 @@ class Trials:
 
     def failures(self, runs: list[Run], shrink: bool) -> list[Run]:
         """One diagnosed run for each symptom among `runs`."""
-        first: dict[str, Run] = {}
+        first: dict[Symptom, Run] = {}
         for run in sorted(runs, key=self._size):
             for symptom in _symptoms(run):
                 first.setdefault(symptom, run)

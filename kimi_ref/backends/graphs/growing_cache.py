@@ -8,7 +8,7 @@ from torch import Tensor
 from kimi_ref.backends.base import Capabilities
 from kimi_ref.backends.graphs.graph import Named
 from kimi_ref.backends.graphs.text import Request, by_token, join, text_taps
-from kimi_ref.backends.graphs.transformers_cache import as_taps, cache_names, counters, from_golden
+from kimi_ref.backends.graphs.transformers_cache import as_taps, cache_fields, counters, from_golden
 from kimi_ref.model import Kimi
 
 _GIVEN = ("input_ids", "inputs_embeds", "position_ids", "cache_position", "attention_mask")
@@ -29,7 +29,7 @@ class GrowingCacheText:
         self, model: Kimi, prefill: Named | None, decode: Named | None, head: Named | None
     ) -> None:
         self.model, self.prefill, self.decode, self.head = model, prefill, decode, head
-        self.cache = cache_names(model.config.text)
+        self.cache = list(cache_fields(model.config.text))
         graphs = [graph for graph in (prefill, decode) if graph]
         supplied = [*_GIVEN, *counters(model.config.text, 0), *self.cache]
         for graph in graphs:

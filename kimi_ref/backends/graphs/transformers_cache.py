@@ -1,6 +1,7 @@
 """The golden model's cache in transformers' layout, and back."""
 
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -13,15 +14,22 @@ from kimi_ref.model import Kimi
 from kimi_ref.parity.taps.table import tap_table
 from kimi_ref.text.cache import Cache, KDACache
 
-KDA_FIELDS, MLA_FIELDS = ("conv_states.0", "recurrent_states.0"), ("keys", "values")
+HISTORIES = ("q_history", "k_history", "v_history")
 
 
-def cache_names(config: TextConfig) -> list[str]:
-    return [
-        f"cache.layers.{layer}.{field}"
-        for layer in range(config.layers)
-        for field in (KDA_FIELDS if layer in config.kda_layers else MLA_FIELDS)
-    ]
+class CacheField(NamedTuple):
+    layer: int
+    field: str  # as transformers calls it
+
+
+def cache_fields(config: TextConfig) -> dict[str, CacheField]:
+    """Each tensor of transformers' cache, by its name among a graph's inputs."""
+    fields = {}
+    for layer in range(config.layers):
+        kda = layer in config.kda_layers  # its states are the only items of two lists
+        for field in ("conv_states", "recurrent_states") if kda else ("keys", "values"):
+            fields[f"cache.layers.{layer}.{field}" + ".0" * kda] = CacheField(layer, field)
+    return fields
 
 
 def counters(config: TextConfig, tokens: int) -> dict[str, Tensor]:
@@ -35,25 +43,25 @@ def from_golden(cache: Cache, config: TextConfig) -> dict[str, Tensor]:
     for layer in cache.layers:
         if isinstance(layer, KDACache):
             # One convolution over q, k and v. It keeps one input more than the next token needs.
-            tensors += F.pad(torch.cat(layer[1:], dim=-1).mT, (1, 0)), layer.state
+            history = torch.cat([getattr(layer, name) for name in HISTORIES], dim=-1)
+            tensors += F.pad(history.mT, (1, 0)), layer.state
         else:
             key = layer.shared_key
             if config.mla.rope:  # rotating leaves the pairs' first members in the first half
                 key = rearrange(key, "b s (pair member) -> b s (member pair)", member=2)
             tensors += layer.latent[:, None], key[:, None]
-    return dict(zip(cache_names(config), tensors, strict=True))
+    return dict(zip(cache_fields(config), tensors, strict=True))
 
 
 def as_taps(outputs: Mapping[str, Tensor], model: Kimi) -> dict[str, Tensor]:
     """The cache taps among a graph's outputs."""
     taps: dict[str, Tensor] = {}
-    for name in cache_names(model.config.text):
+    for name, (layer, field) in cache_fields(model.config.text).items():
         if (value := outputs.get(name)) is None:
             continue
-        _, _, layer, field = name.split(".")[:4]
         if field == "conv_states":
             histories = value[..., 1:].mT.chunk(3, dim=-1)
-            fields = dict(zip(KDACache._fields[1:], histories, strict=True))
+            fields = dict(zip(HISTORIES, histories, strict=True))
         elif field == "recurrent_states":
             fields = {"state": value}
         elif field == "keys":

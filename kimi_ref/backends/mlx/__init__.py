@@ -19,7 +19,7 @@ from kimi_ref.backends.base import Backend, Capabilities, Options
 from kimi_ref.backends.engine_inputs import plan_steps
 from kimi_ref.backends.mlx.deviations import OF_MLX_LM, OF_MLX_VLM, REPAIRS
 from kimi_ref.backends.mlx.dialect import mlx_config
-from kimi_ref.backends.mlx.taps import Recorder
+from kimi_ref.backends.mlx.taps import MlxHooks
 from kimi_ref.backends.mlx.weights import MlxWeights
 from kimi_ref.errors import InputError
 from kimi_ref.files import read_json, staged
@@ -88,14 +88,14 @@ class _Mlx(Backend):
 
     @abstractmethod
     def _forward(
-        self, inputs: Mapping[str, Tensor], steps: list[tuple[int, int]], recorder: Recorder
+        self, inputs: Mapping[str, Tensor], steps: list[tuple[int, int]], hooks: MlxHooks
     ) -> None: ...
 
     def run(self, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        steps, recorder = plan_steps(self.name, self.model, inputs), Recorder(self.model)
-        with recorder.attached(self._network):
-            self._forward(inputs, steps, recorder)
-        return recorder.taps(batch=len(inputs["input_ids"]) if steps else 0)
+        steps, hooks = plan_steps(self.name, self.model, inputs), MlxHooks(self.model)
+        with hooks.attached(self._network):
+            self._forward(inputs, steps, hooks)
+        return hooks.taps(len(inputs["input_ids"]) if steps else 0, [b - a for a, b in steps])
 
 
 class MlxLm(_Mlx):
@@ -111,7 +111,7 @@ class MlxLm(_Mlx):
         return load_model(folder)[0]
 
     def _forward(
-        self, inputs: Mapping[str, Tensor], steps: list[tuple[int, int]], recorder: Recorder
+        self, inputs: Mapping[str, Tensor], steps: list[tuple[int, int]], hooks: MlxHooks
     ) -> None:
         from mlx_lm.models.cache import make_prompt_cache
 
@@ -119,7 +119,7 @@ class MlxLm(_Mlx):
             raise InputError("pixel_values: mlx-lm has no towers; use the backend `mlx`")
         ids, cache = _to_mlx(inputs["input_ids"]), make_prompt_cache(self._network)
         for start, stop in steps:
-            recorder.keep("logits", self._network(ids[:, start:stop], cache=cache))
+            hooks.keep("logits", self._network(ids[:, start:stop], cache=cache))
 
 
 class MlxVlm(_Mlx):
@@ -174,19 +174,19 @@ class MlxVlm(_Mlx):
             first = last
 
     def _forward(
-        self, inputs: Mapping[str, Tensor], steps: list[tuple[int, int]], recorder: Recorder
+        self, inputs: Mapping[str, Tensor], steps: list[tuple[int, int]], hooks: MlxHooks
     ) -> None:
         import mlx.core as mx
         from mlx_vlm.models.cache import make_prompt_cache
 
         embeddings, text = mx.concatenate(list(self._prompts(inputs))), self._network.language_model
         if not steps:
-            del recorder.parts[f"{self.model.text_prefix}model.embed_tokens"]
+            del hooks.parts[f"{self.model.text_prefix}model.embed_tokens"]
             return
         ids, cache = _to_mlx(inputs["input_ids"]), make_prompt_cache(text)
         for start, stop in steps:
             output = text(ids[:, start:stop], inputs_embeds=embeddings[:, start:stop], cache=cache)
-            recorder.keep("logits", output.logits)
+            hooks.keep("logits", output.logits)
 
 
 def _to_mlx(tensor: Tensor) -> Any:

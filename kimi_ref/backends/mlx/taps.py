@@ -12,6 +12,8 @@ import torch
 from torch import Tensor
 
 from kimi_ref.model import Kimi
+from kimi_ref.parity.dumps.entry import is_media
+from kimi_ref.parity.dumps.steps import join_steps
 
 # By the golden model's names. Nothing inside KDA: on Metal its decoding step is compiled.
 _TAPPED = re.compile(
@@ -54,8 +56,8 @@ def golden_path(path: str, model: Kimi) -> str:
     return path.replace(".attn.", ".")
 
 
-class Recorder:
-    """Collects the outputs of each call, and joins them along the tokens."""
+class MlxHooks:
+    """Swaps each tapped module's class for one that keeps its outputs."""
 
     def __init__(self, model: Kimi) -> None:
         self.model = model
@@ -98,15 +100,14 @@ class Recorder:
                     swap(stack, module, "__class__", self._tapped_class(type(module), name))
             yield
 
-    def taps(self, batch: int) -> dict[str, Tensor]:
+    def taps(self, batch: int, lengths: list[int]) -> dict[str, Tensor]:
         joined = {}
         for name, parts in self.parts.items():
-            if name.startswith("vision_tower") or "_projector" in name:
+            # With media, the ids are embedded one prompt at a time.
+            by_prompt = name.endswith("embed_tokens") and any(len(x) != batch for x in parts)
+            if is_media(name) or by_prompt:
                 joined[name] = torch.cat(parts)
-            elif name.endswith("embed_tokens"):  # once for each row, or for each step
-                whole = all(len(part) == batch for part in parts)
-                joined[name] = torch.cat(parts, dim=1 if whole else 0)
             else:
-                value = torch.cat(parts, dim=1)
+                value = join_steps(name, parts, batch, lengths)
                 joined[name] = value.flatten(0, 1) if ".gate." in name else value
         return joined

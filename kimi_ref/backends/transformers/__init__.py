@@ -16,10 +16,12 @@ from kimi_ref.backends.transformers.loading import (
     to_transformers,
     write_dialect,
 )
-from kimi_ref.backends.transformers.taps import Recorder, cache_taps
+from kimi_ref.backends.transformers.taps import cache_taps, name_map
 from kimi_ref.errors import InputError
 from kimi_ref.model import Kimi
+from kimi_ref.parity.dumps.recorder import record
 from kimi_ref.parity.taps.inputs import Case, plan_case
+from kimi_ref.parity.taps.table import tap_table
 
 __all__ = ["to_transformers"]
 
@@ -49,6 +51,7 @@ class TransformersBackend(Backend):
             if artifact
             else to_transformers(model, getattr(torch, precision), **loading)
         )
+        self._names = name_map(self.network, model)
         media = model.config.vision is not None
         self.capabilities = Capabilities(
             images=media,
@@ -70,25 +73,30 @@ class TransformersBackend(Backend):
     @torch.no_grad()
     def run(self, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
         refuse_other_inputs(self.name, inputs, "position_ids")
-        case, recorder = plan_case(self.model, inputs), Recorder(self.model)
+        case = plan_case(self.model, inputs)
         grids = torch.tensor(case.grids).view(-1, 3).long()
         # Whether each patch, and each media token, is of a clip.
         clip = {
             "patches": (grids[:, 0] > 1).repeat_interleave(grids.prod(1)),
             "merged": (grids[:, 0] > 1).repeat_interleave(torch.tensor(case.counts).long()),
         }
-        media = self._media(case, grids, clip["patches"])
-        taps: dict[str, Tensor] = {}
-        with quiet(), recorder.attached(self.network):
+        caches: dict[str, Tensor] = {}
+        with quiet(), record(self.network, taps="all", names=self._names) as recorded:
             if case.layout:
-                taps = self._text(case, media, clip["merged"], recorder)
+                caches = self._text(case, self._media(case, grids, clip["patches"]), clip["merged"])
             else:
                 self.network.model.get_image_features(
                     case.inputs["pixel_values"].to(self.network.dtype), grids
                 )
                 clip = {rows: torch.zeros_like(flags) for rows, flags in clip.items()}
-        order = {rows: flags.long().argsort(stable=True) for rows, flags in clip.items()}
-        return recorder.vision_taps(order) | taps
+        taps = {}
+        for name, tap in tap_table(self.model.config).items():
+            if name in recorded and tap.rows in clip:  # the stills ran first: restore the order
+                computed = clip[tap.rows].long().argsort(stable=True)
+                taps[name] = recorded[name].reshape(-1, *tap.shape)[computed.argsort()]
+            elif name in recorded:
+                taps[name] = recorded[name].reshape(len(case.inputs["input_ids"]), -1, *tap.shape)
+        return taps | caches
 
     def _media(self, case: Case, grids: Tensor, of_clip: Tensor) -> dict[str, Tensor]:
         """Stills and clips are separate arguments, and the stills run first."""
@@ -103,9 +111,8 @@ class TransformersBackend(Backend):
         }
         return {name: value for name, value in media.items() if len(value)}
 
-    def _text(
-        self, case: Case, media: dict[str, Tensor], of_clip: Tensor, recorder: Recorder
-    ) -> dict[str, Tensor]:
+    def _text(self, case: Case, media: dict[str, Tensor], of_clip: Tensor) -> dict[str, Tensor]:
+        """Run every step, and return the cache's taps."""
         assert case.layout
         ids, real, cache = case.inputs["input_ids"].clone(), case.layout.real.cpu(), None
         if media:
@@ -126,6 +133,5 @@ class TransformersBackend(Backend):
                 use_cache=True,
                 **({} if step.start else media),
             ).cache
-        taps = recorder.text_taps(len(ids), [step.stop - step.start for step in case.steps])
         # What a cache holds after padding on the right is each implementation's own choice.
-        return taps | (cache_taps(cache, self.model) if real[:, -1].all() else {})
+        return cache_taps(cache, self.model) if real[:, -1].all() else {}

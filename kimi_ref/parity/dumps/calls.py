@@ -8,12 +8,14 @@ import torch
 from torch import Tensor
 
 from kimi_ref.errors import InputError
+from kimi_ref.parity.dumps.entry import SetAside
 from kimi_ref.parity.dumps.inputs import INPUTS
 from kimi_ref.parity.dumps.values import split_output
-from kimi_ref.text.cache import Cache, KDACache, MLACache
 
 SYNONYMS = {"positions": "position_ids", "input_embeds": "inputs_embeds"}
 CACHES = ("cache", "past_key_values", "past_key_value")
+# The golden model's caches are known by their fields: the recorder does not import the model.
+LAYER_CACHE_FIELDS = {"latent", "state"}
 
 
 def arguments(forward: Callable[..., Any], args: Any, kwargs: Mapping[str, Any]) -> dict[str, Any]:
@@ -45,12 +47,13 @@ def media_inputs(given: Mapping[str, Any]) -> Iterator[tuple[str, Tensor]]:
             yield from _tensors("grid_thws", value)
 
 
-def model_inputs(given: Mapping[str, Any]) -> Iterator[tuple[str, Tensor]]:
+def model_inputs(given: Mapping[str, Any], set_aside: SetAside) -> Iterator[tuple[str, Tensor]]:
     for n, (name, value) in enumerate(given.items()):
         name = SYNONYMS.get(name, name)
         if name == "attention_mask" and getattr(value, "ndim", 0) > 2:
-            name = "attention_mask (of queries by keys)"
-        elif not (name in INPUTS or name.startswith("pixel_values") or "grid" in name):
+            set_aside[name] = "a mask of queries by keys"
+            continue
+        if not (name in INPUTS or name.startswith("pixel_values") or "grid" in name):
             whole = isinstance(value, Tensor) and value.dtype in (torch.int32, torch.int64)
             if n or not whole or "input_ids" in given:
                 continue
@@ -62,7 +65,7 @@ def _holds_tokens(cache: Any) -> bool | None:
     """None where it cannot be told, as of a buffer that was allocated beforehand."""
     if hasattr(cache, "get_seq_length"):
         return bool(cache.get_seq_length())
-    return False if cache is None else isinstance(cache, Cache) or None
+    return False if cache is None else "layout" in getattr(cache, "_fields", ()) or None
 
 
 def check_cache(given: Mapping[str, Any], continues: bool) -> None:
@@ -75,16 +78,22 @@ def check_cache(given: Mapping[str, Any], continues: bool) -> None:
 
 
 def outputs(name: str, output: Any, logits_as: str = "") -> Iterator[tuple[str, Tensor]]:
-    """A module's taps. Of a structure with named fields, that is the logits, or else the first."""
+    """A module's taps.
+
+    Of a structure with named fields, the logits take the module's name, or else the first field
+    does, and the others are `name:field`.
+    """
     fields = output if isinstance(output, Mapping) else {}
     for field in ("logits", "next_token_logits"):
         if isinstance(logits := fields.get(field, getattr(output, field, None)), Tensor):
             yield logits_as or name, logits
             return
     if fields:
+        others = list(fields.items())[1:]
+        yield from ((f"{name}:{field}", x) for field, x in others if isinstance(x, Tensor))
         output, name = next(iter(fields.values())), "output" if name == logits_as else name
     yield from _tensors(name, output)
     for part in output if type(output) is tuple and name.endswith("self_attn") else ():
-        if isinstance(part, KDACache | MLACache):
+        if LAYER_CACHE_FIELDS & set(getattr(part, "_fields", ())):
             held = part._asdict().items()
             yield from ((f"{name}.cache.{n}", x) for n, x in held if x is not None and x.numel())

@@ -120,7 +120,9 @@ def open_dump(
     set_aside: SetAside = {}
     with _naming(where, *map(_where, sources)):
         saved = [_read(one, set_aside) for one in sources]
-        name_map = NameMap(saved[0].engine) if names is None else name_map
+        if engine := saved[0].engine:  # the dump knows which of SGLang's maps it needs
+            given = [engine] if names is None else names if isinstance(names, list) else [names]
+            name_map = NameMap([engine if one == "sglang" else one for one in given])
         ranks = [
             [name_map.apply(entries, set_aside) for entries in passes]
             for one in saved

@@ -1,12 +1,14 @@
 """The shipped name maps.
 
 Those for the GPU engines were written from their source, and none has been run against its engine:
-vLLM 0.35.0, SGLang 1.0.1, and TensorRT-LLM's PyTorch models of DeepSeek-V3 and K2.5. An engine's
-module often has a release's name and another meaning, so a map lists the names that are safe and
-sets the others aside.
+vLLM 0.35.0, SGLang 1.0.1, and TensorRT-LLM's PyTorch models of DeepSeek-V3, K2.5 and K3. An
+engine's module often has a release's name and another meaning, so a map lists the names that are
+safe and sets the others aside.
 """
 
 from typing import Any
+
+from kimi_ref.weights.transformers_names import OF_K25, OF_LINEAR, THEIR_BLOCK
 
 LAYER = "*layers.{n}"
 NORMS = ("input_layernorm", "post_attention_layernorm")
@@ -94,24 +96,51 @@ TENSORRT_LLM = {
     "mm_encoder": None,
 }
 
-_THEIR_BLOCK = "model.vision_tower.layers.{n}"
+
+def _tensorrt_k3_decoder(theirs: str) -> dict[str, str]:
+    """A layer returns its block's running sum, and its norms return one tensor."""
+    ours = "language_model.model"
+    layers = f"{theirs}.layers.{{n}}", f"{ours}.layers.{{n}}"
+    return {
+        **_layer(*layers),
+        f"{layers[0]}.linear_attn": f"{layers[1]}.self_attn",
+        layers[0]: layers[1],
+        f"{theirs}.norm": f"{ours}.norm",
+    }
+
+
+TENSORRT_LLM_K3 = {
+    **_OTHERS,
+    **_tensorrt_k3_decoder("model"),
+    **_tensorrt_k3_decoder("llm.model"),
+}
+
+
+def _by_start(starts: dict[str, str]) -> dict[str, str]:
+    return {f"{theirs}*": f"{ours}*" for theirs, ours in starts.items()}
+
+
+# Its tower's first output is the patches before they are merged.
+TRANSFORMERS_TOWER = {
+    "model.vision_tower": None,
+    "model.vision_tower:pooler_output": "vision_tower",
+}
+
 TRANSFORMERS_K25 = {
     **dict.fromkeys(["model", "model.*", "lm_head"]),
-    "model.language_model.*": "language_model.model.*",
-    "model.vision_tower.patch_embed": "vision_tower.patch_embed",
-    _THEIR_BLOCK: BLOCK,
-    f"{_THEIR_BLOCK}.norm1": f"{BLOCK}.norm0",
-    f"{_THEIR_BLOCK}.attn": f"{BLOCK}.wo",
-    f"{_THEIR_BLOCK}.norm2": f"{BLOCK}.norm1",
-    f"{_THEIR_BLOCK}.mlp": f"{BLOCK}.mlp",
-    "model.vision_tower.final_layernorm": "vision_tower.encoder.final_layernorm",
-    "model.mm_projector": "mm_projector",
+    # The attention's output is that of `attn.proj`. Of two lines that tie, the first applies.
+    f"{THEIR_BLOCK}.attn": f"{BLOCK}.wo",
+    f"{THEIR_BLOCK}.attn.proj": None,
+    f"{THEIR_BLOCK}.attn.*": None,
+    "model.vision_tower.rotary_emb": None,
+    **_by_start(OF_K25),
+    **TRANSFORMERS_TOWER,
 }
 
 TRANSFORMERS_LINEAR = {
+    **_by_start(OF_LINEAR),
     "model.layers.{n}.mlp*": "model.layers.{n}.block_sparse_moe*",
     "model.layers.0.mlp*": "model.layers.0.mlp*",
-    "*.forget_gate.*": "*.*",
 }
 
 ENGINES: dict[str, dict[str, Any]] = {
@@ -119,6 +148,7 @@ ENGINES: dict[str, dict[str, Any]] = {
     "sglang": SGLANG,
     "sglang-k3": SGLANG_K3,
     "tensorrt-llm": TENSORRT_LLM,
+    "tensorrt-llm-k3": TENSORRT_LLM_K3,
     "transformers-k2.5": TRANSFORMERS_K25,
     "transformers-linear": TRANSFORMERS_LINEAR,
 }

@@ -1,4 +1,8 @@
-"""`record`: hooks on any torch model that give a trace."""
+"""`record`: hooks on any torch model that give a trace.
+
+This runs inside engines' own environments. It and all that it imports must keep to Python 3.10,
+torch 2.1 and NumPy, and import no other package until it is needed.
+"""
 
 import os
 import re
@@ -7,7 +11,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from fnmatch import fnmatchcase
-from functools import cache, partial, wraps
+from functools import cache, partial
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -15,7 +19,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from kimi_ref.common.op import Op
 from kimi_ref.errors import InputError
 from kimi_ref.parity.dumps.calls import arguments, check_cache, media_inputs, model_inputs, outputs
 from kimi_ref.parity.dumps.dump import Dump, open_dump
@@ -25,11 +28,11 @@ from kimi_ref.parity.dumps.names import BY_THE_MAP, NameMap, Names
 from kimi_ref.parity.dumps.steps import join_calls, join_passes
 from kimi_ref.parity.dumps.values import as_entry
 from kimi_ref.parity.dumps.writer import TraceWriter
+from kimi_ref.parity.surgery.watching import watch_submodules, wrap_forward
 from kimi_ref.weights.safetensors_io import DTYPE_NAMES
 
 # Outside the numbered layers, a layer and its children, and what routers choose.
 STANDARD = re.compile(r"((?!\.\d+\.).)*(\.\d+\.\w+)?|.*\.topk_(idx|weight)")
-ONE_EXPERT = re.compile(r"(^|\.)experts\.\d+")  # sees only its own tokens
 
 
 class Recording(Dump):
@@ -45,7 +48,7 @@ class Recording(Dump):
         self._tower_inputs: dict[str, list[Entry]] = defaultdict(list)
         self._final_norm: Any = None  # its output in this pass
         self._started, self._numbers = False, count()
-        self._dropped: SetAside = {}  # what `taps` selects, and the name map sets aside
+        self._dropped: SetAside = {}  # seen, and not kept
         self._joined: Dump | None = None
         self._hooks, self._files = ExitStack(), ExitStack()
         self._scratch: Path | None = None
@@ -53,7 +56,8 @@ class Recording(Dump):
             self._writer = self._files.enter_context(TraceWriter(path))
             scratch = tempfile.TemporaryDirectory(prefix=".kimi-ref-", dir=path.parent)
             self._scratch = Path(self._files.enter_context(scratch))
-        self._attach(module)
+        self._hooks.enter_context(watch_submodules(module, prefix, self._before, self._after))
+        self._hooks.enter_context(wrap_forward(module, self._run_root))
 
     def __enter__(self) -> "Recording":
         return self
@@ -132,7 +136,7 @@ class Recording(Dump):
     def _is_wanted(self, name: str) -> bool:
         if self._names.sets_aside(name):
             return False
-        if ":" in name:  # a tuple's further tensors mean something only to a name map
+        if ":" in name:  # a module's further outputs mean something only to a name map
             return self._names.asks_for(name) and (
                 self._wants(name.partition(":")[0]) or bool({"standard", "all"} & {*self._taps})
             )
@@ -178,7 +182,7 @@ class Recording(Dump):
         if self._started:
             self._passes.append(defaultdict(list))
         self._started = True
-        inputs = dict(model_inputs(given))
+        inputs = dict(model_inputs(given, self._dropped))
         has_tokens = bool(inputs.keys() & {"input_ids", "inputs_embeds"})
         if self._prefix and not has_tokens and "pixel_values" not in inputs:
             inputs |= _first_float(f"{self._prefix}.input", args, kwargs)
@@ -195,24 +199,6 @@ class Recording(Dump):
                 self._drop([n])
         self._final_norm = None
         return output
-
-    def _attach(self, root: nn.Module) -> None:
-        aliases: dict[nn.Module, list[str]] = defaultdict(list)
-        for path, module in root.named_modules(prefix=self._prefix, remove_duplicate=False):
-            if not (
-                module is root or isinstance(module, Op | nn.Identity) or ONE_EXPERT.search(path)
-            ):
-                aliases[module].append(path)
-        for module, paths in aliases.items():
-            before, after = partial(self._before, paths), partial(self._after, paths)
-            self._hooks.enter_context(module.register_forward_pre_hook(before, with_kwargs=True))
-            self._hooks.enter_context(module.register_forward_hook(after))
-        # Engines call `forward` itself, which no hook sees.
-        forward, own = root.forward, vars(root).get("forward")
-        vars(root)["forward"] = wraps(forward)(partial(self._run_root, forward))
-        self._hooks.callback(
-            partial(vars(root).update, forward=own) if own else partial(vars(root).pop, "forward")
-        )
 
 
 def _first_float(name: str, args: Any, kwargs: Mapping[str, Any]) -> Iterator[tuple[str, Tensor]]:

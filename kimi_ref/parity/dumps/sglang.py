@@ -33,6 +33,12 @@ def rank_of_folder(path: Path) -> int | None:
     return int(found[1]) if found else None
 
 
+def map_for(ranks: list[list[Entries]]) -> str:
+    """The shipped map for a dump of hooked modules. K3's MoE is handed the stream, and adds it."""
+    names = (name for passes in ranks for entries in passes for name in entries)
+    return "sglang-k3" if any(n.endswith(".mlp.inputs.prefix_sum") for n in names) else "sglang"
+
+
 def _name(tags: dict[str, str]) -> str:
     """A hooked module's outputs are named as `record` names them."""
     name = tags["name"]

@@ -40,7 +40,8 @@ def _folder(folder: Path, set_aside: SetAside) -> Saved:
         raise InputError(f"{folder}: {error.strerror}") from error
     if used := [path for path in paths if sglang.file_tags(path)]:
         hooked = any(sglang.HOOKED in path.name for path in used)
-        saved = Saved(sglang.dumper_ranks(used, set_aside), True, "sglang" if hooked else None)
+        ranks = sglang.dumper_ranks(used, set_aside)
+        saved = Saved(ranks, True, sglang.map_for(ranks) if hooked else None)
     elif used := list(filter(sglang.is_pass_file, paths)):
         saved = Saved([[sglang.pass_entries(path, set_aside) for path in used]], True, "sglang")
     elif used := [path for path in paths if sglang.rank_of_folder(path) is not None]:

@@ -145,6 +145,14 @@ def _along_tokens(name: str, pieces: list[Entry], steps: Steps) -> Entry:
     return concatenated(by_row, 1).then(lambda x: x.flatten(0, 1))
 
 
+def join_steps(name: str, pieces: list[Tensor], batch: int, lengths: list[int]) -> Tensor:
+    """One tap's value in each step, [batch, tokens, ...], as its value in the whole run."""
+    if len(pieces) == 1:
+        return pieces[0]
+    entries = [Entry.of(name, piece) for piece in pieces]
+    return _along_tokens(name, entries, Steps(batch, lengths, flat=False)).read()
+
+
 def _join_taps(passes: list[Entries], steps: Steps | None, set_aside: SetAside) -> Entries:
     joined: Entries = {}
     for name in dict.fromkeys(name for entries in passes for name in entries):

@@ -34,6 +34,11 @@ class Case:
     def patches(self) -> int:
         return sum(t * h * w for t, h, w in self.grids)
 
+    @property
+    def step_lengths(self) -> list[int]:
+        """Counted after media is inserted."""
+        return [step.stop - step.start for step in self.steps]
+
     def has(self, what: str) -> bool:
         """Whether the text comes with "steps", "padding" or "packing"."""
         if self.layout is None:
@@ -46,7 +51,7 @@ def _batch_size(dump: Dump, names: Mapping[str, str]) -> int | None:
     if BATCH_SIZE not in names:
         return None
     if math.prod(dump.shape(names[BATCH_SIZE])) == 1:
-        (size,) = _tidy(BATCH_SIZE, dump[names[BATCH_SIZE]]).tolist()
+        (size,) = _checked(BATCH_SIZE, dump[names[BATCH_SIZE]]).tolist()
         if size > 0:
             return size
     raise MalformedTensor(BATCH_SIZE, "expected one positive number")
@@ -87,7 +92,7 @@ def read_inputs(model: Kimi, dump: Dump, names: Mapping[str, str]) -> dict[str, 
     }
 
 
-def _tidy(name: str, value: Tensor) -> Tensor:
+def _checked(name: str, value: Tensor) -> Tensor:
     if name in ("pixel_values", "inputs_embeds"):
         if not value.is_floating_point():
             raise MalformedTensor(name, f"expected floats, got {value.dtype}")
@@ -157,7 +162,7 @@ def _logit_positions(positions: Tensor | None, real: Tensor) -> Tensor | None:
 
 def plan_case(model: Kimi, given: Mapping[str, Tensor], padded: bool = False) -> Case:
     """With `padded`, rows past those that the grids or `cu_seqlens` call for are dropped."""
-    inputs = {name: _tidy(name, value) for name, value in given.items()}
+    inputs = {name: _checked(name, value) for name, value in given.items()}
     vision, grids, counts = model.config.vision, [], []
     if inputs.keys() & {"pixel_values", "grid_thws"}:
         if vision is None:

@@ -15,6 +15,7 @@ from kimi_ref.errors import InputError
 from kimi_ref.model import Kimi
 from kimi_ref.parity.dumps import Dump, open_dump
 from kimi_ref.parity.dumps.inputs import ALIASES, INPUTS, input_names
+from kimi_ref.parity.dumps.steps import join_steps
 from kimi_ref.parity.dumps.writer import TraceWriter
 from kimi_ref.parity.taps.inputs import Case, plan_case, read_inputs, refuse_non_finite
 from kimi_ref.parity.taps.stages import (
@@ -54,15 +55,11 @@ def _joined(tap: Tap, pieces: list[Tensor], case: Case) -> Tensor:
     if tap.kind == "cache" or tap.rows != "tokens":
         return pieces[-1]
     assert case.layout
-    batch, rows = len(case.layout.real), []
-    for step, piece in zip(
-        case.steps if len(pieces) > 1 else [slice(0, None)], pieces, strict=True
-    ):
-        if tap.kind == "choice":  # a short prompt has fewer keys than the indexer may keep
-            piece = F.pad(piece, (0, tap.shape[0] - piece.shape[-1]), value=-1)
-        # `kv_b_proj` sees the cached tokens again at every step.
-        rows.append(piece.reshape(batch, -1, *tap.shape)[:, step.start - (step.stop or 0) :])
-    joined = torch.cat(rows, dim=1)
+    if tap.kind == "choice":  # a short prompt has fewer keys than the indexer may keep
+        pieces = [F.pad(piece, (0, tap.shape[0] - piece.shape[-1]), value=-1) for piece in pieces]
+    batch = len(case.layout.real)
+    pieces = [piece.reshape(batch, -1, *tap.shape) for piece in pieces]
+    joined = join_steps(tap.name, pieces, batch, case.step_lengths)
     return joined.flatten(0, 1) if tap.dimensions[0] == "B*T" else joined
 
 
@@ -91,7 +88,7 @@ def starting_state(
     return State(x, tuple(blocks))
 
 
-def _context(model: Kimi, part: Part, case: Case | None) -> set[str]:
+def _feeding_taps(model: Kimi, part: Part, case: Case | None) -> set[str]:
     """The taps outside a part from which it can be run again, or judged, on its own."""
     config, layer = model.config, f"{model.text_prefix}model.layers.{{}}".format
     if part.layers is None:
@@ -112,7 +109,7 @@ def inputs_of(model: Kimi, dump: Dump) -> dict[str, Tensor]:
     with dump.naming_errors():
         inputs = read_inputs(model, dump, names)
     if origin and origin.part.layers:
-        feeding = _context(model, Part.of(model.config, [min(origin.part.layers)], None), None)
+        feeding = _feeding_taps(model, Part.of(model.config, [min(origin.part.layers)], None), None)
         inputs |= {name: dump[name] for name in feeding if name in dump}
     return inputs
 
@@ -148,7 +145,7 @@ def stream_trace(
         raise InputError("nothing to trace: the taps need input_ids, or pixel_values and grid_thws")
     stages, first = Stages(case), min(tap.unit for tap in wanted)
     state = starting_state(model, stages, first, dump)
-    context = set() if part.whole else _context(model, part, case)
+    context = set() if part.whole else _feeding_taps(model, part, case)
     wanted += [table[name] for name in sorted(context) if table[name] not in wanted]
     yield from case.inputs.items()
     if state is None:

@@ -15,23 +15,16 @@ from kimi_ref.config import Config
 from kimi_ref.weights.formats import Header
 from kimi_ref.weights.loading.store import Source
 from kimi_ref.weights.names import expert_name
+from kimi_ref.weights.transformers_names import released_name
 
-_RENAMES = [
+# Names that only weights have, after `released_name`. `save_pretrained` writes the first two.
+_WEIGHT_RENAMES = [
     (re.compile(pattern), replacement)
     for pattern, replacement in [
-        (r"^model\.language_model\.", "language_model.model."),
         (r"^language_model\.model\.blocks\.", "language_model.model.layers."),
-        (r"^model\.(vision_tower|mm_projector|multi_modal_projector)\.", r"\1."),
-        (r"^mm_projector\.in_proj\.", "mm_projector.proj.0."),
-        (r"^mm_projector\.out_proj\.", "mm_projector.proj.2."),
         (r"^vision_tower\.encoder\.patch_embed\.", "vision_tower.patch_embed."),
+        (r"^model\.multi_modal_projector\.", "multi_modal_projector."),
         (r"\.pos_emb\.position_embeddings$", ".pos_emb.weight"),
-        (r"^vision_tower\.final_layernorm\.", "vision_tower.encoder.final_layernorm."),
-        (r"^(vision_tower\.layers\.\d+\.(?:norm|mlp\.fc))1\.", r"\g<1>0."),
-        (r"^(vision_tower\.layers\.\d+\.(?:norm|mlp\.fc))2\.", r"\g<1>1."),
-        (r"^(vision_tower\.layers\.\d+)\.attn\.proj\.", r"\1.wo."),
-        (r"^vision_tower\.layers\.", "vision_tower.encoder.blocks."),
-        (r"\.forget_gate\.", "."),
     ]
 ]
 _FEED_FORWARD = re.compile(r"(.*model\.layers\.(\d{1,9}))\.(?:mlp|block_sparse_moe)\b(.*)")
@@ -48,12 +41,13 @@ def _paired(rows: Tensor, heads: int) -> Tensor:
 
 
 def respeller(config: Config) -> Callable[[str], str]:
-    """A function from a tensor's name to the name that a release would give it."""
+    """A function from a weight's or a module's name to the name that a release would give it."""
     text = config.text
 
     @lru_cache(maxsize=2**12)
     def respell(name: str) -> str:
-        for pattern, replacement in _RENAMES:
+        name = released_name(name)
+        for pattern, replacement in _WEIGHT_RENAMES:
             name = pattern.sub(replacement, name)
         if config.vision and name.startswith("lm_head."):
             return f"language_model.{name}"
