@@ -1,4 +1,7 @@
-"""Each release's sizes and storage, and a toy of each that keeps all its mechanisms."""
+"""Each release's sizes and storage, and two smaller models of each that keep all its mechanisms.
+
+`-tiny` runs in an instant. `-small` has the head sizes and widths that engines' kernels demand.
+"""
 
 from dataclasses import dataclass, replace
 from typing import Literal
@@ -29,6 +32,10 @@ class Storage:
     padded_a_log: bool = False  # to the head width; otherwise [1, 1, heads, 1]
     stale_inv_freq: bool = False
 
+    def decoded(self) -> "Storage":
+        """The same names and layouts, with every tensor in plain float32."""
+        return replace(self, quantisation=None, float32=("",), stale_inv_freq=False)
+
 
 @dataclass(frozen=True, kw_only=True)
 class Preset:
@@ -37,6 +44,7 @@ class Preset:
     model_type: str
     config: Config
     storage: Storage
+    trained: bool = False  # whether its seeded weights imitate trained ones
 
 
 def _mla(heads: int, q_rank: int | None, rope: RopeConfig | None = None) -> MLAConfig:
@@ -205,11 +213,34 @@ RELEASES = {
 }
 
 
+def _few_layers(text: TextConfig) -> TextConfig:
+    """Every kind of layer, and three blocks of attention residuals."""
+    layers = 5 if text.kda else 3
+    return replace(
+        text,
+        layers=layers,
+        kda_layers=_kda_layers(layers) if text.kda else (),
+        sparse_layers=_mla_layers(layers) if text.indexer else (),
+        moe_layers=tuple(range(1, layers)),
+        block_size=text.block_size and 2,
+    )
+
+
+def _resized(preset: Preset, text: TextConfig, vision: VisionConfig | None) -> Preset:
+    config = replace(
+        preset.config,
+        text=text,
+        vision=vision,
+        media_token_id=preset.config.media_token_id and text.vocab_size - 3,
+        pad_token_id=preset.config.pad_token_id and text.vocab_size - 1,
+    )
+    return replace(preset, config=config)
+
+
 def _tiny(preset: Preset) -> Preset:
     """Axes get different sizes, so that a swap of two cannot go unseen."""
-    config, text, vision = preset.config, preset.config.text, preset.config.vision
+    text, vision = _few_layers(preset.config.text), preset.config.vision
     assert text.moe
-    layers = 5 if text.kda else 3
     rope = text.mla.rope
     if rope and rope.yarn:  # a short window brings YaRN's ramp within reach of short prompts
         rope = replace(rope, yarn=replace(rope.yarn, window=128))
@@ -217,7 +248,6 @@ def _tiny(preset: Preset) -> Preset:
         text,
         vocab_size=256,
         width=160 if preset.storage.quantisation == "fp8" else 96,  # FP8: a partial edge block
-        layers=layers,
         dense_width=112,
         mla=replace(
             text.mla,
@@ -230,9 +260,7 @@ def _tiny(preset: Preset) -> Preset:
             rope=rope,
         ),
         kda=text.kda and replace(text.kda, heads=3, head_dim=32 if text.block_size else 24),
-        kda_layers=_kda_layers(layers) if text.kda else (),
         indexer=text.indexer and replace(text.indexer, heads=6, head_dim=16, top_k=12),
-        sparse_layers=_mla_layers(layers) if text.indexer else (),
         moe=replace(
             text.moe,
             experts=10,
@@ -240,8 +268,6 @@ def _tiny(preset: Preset) -> Preset:
             expert_width=32,
             latent_width=text.moe.latent_width and 64,
         ),
-        moe_layers=tuple(range(1, layers)),
-        block_size=text.block_size and 2,
     )
     if text.block_size:
         text = replace(text, width=80)
@@ -255,22 +281,53 @@ def _tiny(preset: Preset) -> Preset:
             mlp_width=56,
             table_size=(6, 6),
         )
-    config = replace(
-        config,
-        text=text,
-        vision=vision,
-        media_token_id=config.media_token_id and 253,
-        pad_token_id=config.pad_token_id and 255,
+    return _resized(preset, text, vision)
+
+
+def _small(preset: Preset) -> Preset:
+    """The release's own head sizes, in 8 heads, so that they split over 2, 4 or 8 ranks."""
+    text, vision, heads = _few_layers(preset.config.text), preset.config.vision, 8
+    assert text.moe
+    text = replace(
+        text,
+        vocab_size=1536,
+        width=1024 if text.block_size else 512,  # SGLang's residual mix works in 1,024s
+        dense_width=512,
+        mla=replace(text.mla, heads=heads, q_rank=text.mla.q_rank and 256),
+        kda=text.kda and replace(text.kda, heads=heads),
+        indexer=text.indexer and replace(text.indexer, top_k=512),
+        moe=replace(
+            text.moe,
+            experts=16,
+            top_k=4,
+            expert_width=256,
+            latent_width=text.moe.latent_width and 512,
+        ),
     )
-    return replace(preset, config=config)
+    if vision:
+        attention_width = vision.attention_width // vision.heads * heads
+        vision = replace(
+            vision,
+            width=attention_width if vision.attention_width == vision.width else 512,
+            attention_width=attention_width,
+            heads=heads,
+            layers=3,  # llama.cpp's converter needs as many
+            mlp_width=768,
+            table_size=(16, 16),
+        )
+    return replace(_resized(preset, text, vision), trained=True)
 
 
-PRESETS = RELEASES | {f"{name}-tiny": _tiny(preset) for name, preset in RELEASES.items()}
+PRESETS = RELEASES | {
+    f"{name}-{size}": resize(preset)
+    for size, resize in [("tiny", _tiny), ("small", _small)]
+    for name, preset in RELEASES.items()
+}
 _SAME_MATHS = {"kimi-k2.6": "kimi-k2.5", "kimi-k2.7": "kimi-k2.5"}
 
 
 def find_preset(name: str) -> Preset | None:
-    release = name.removesuffix("-tiny")
+    release = name.removesuffix("-tiny").removesuffix("-small")
     return PRESETS.get(name.replace(release, _SAME_MATHS.get(release, release)))
 
 

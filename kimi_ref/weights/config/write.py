@@ -57,10 +57,43 @@ def config_document(
             "text_config": text,
             "vision_config": _vision(config.vision, config.text.width),
         }
+    if model_type == "kimi_linear":  # the release states both, and MLX needs them
+        head_dim = config.text.width // config.text.mla.heads
+        document |= {"head_dim": head_dim, "model_max_length": context_length(config.text)}
+    if model_type == "kimi_k25":
+        _add_transformers_keys(document, config)
     settings = {setting.field for setting in SETTINGS.values()}
     if lost := [f for f in _differences(config, parse_config(document)) if f not in settings]:
         raise InputError(f"config: a {model_type} config.json cannot express its {', '.join(lost)}")
     return document
+
+
+def context_length(text: TextConfig) -> int:
+    """The positions that YaRN stretches its window to; without YaRN, those of the releases."""
+    if (rope := text.mla.rope) and rope.yarn:
+        return round(rope.yarn.window * rope.yarn.factor)
+    return 2**17 if rope else 2**20
+
+
+def _add_transformers_keys(document: Document, config: Config) -> None:
+    """transformers and vLLM ignore K2.5's own keys for the tower, and default to its full size."""
+    vision = config.vision
+    assert vision
+    document["vision_config"] |= {
+        "hidden_size": vision.width,
+        "intermediate_size": vision.mlp_width,
+        "num_attention_heads": vision.heads,
+        "num_hidden_layers": vision.layers,
+        "pos_emb_height": vision.table_size[0],
+        "pos_emb_width": vision.table_size[1],
+        "pos_emb_time": vision.max_frames,
+    }
+    document |= {
+        "image_token_id": config.media_token_id,
+        "video_token_id": config.text.vocab_size,  # as in its default, just past the vocabulary
+        "projection_hidden_size": vision.width,
+        "projection_layer_norm_eps": vision.projector_eps,
+    }
 
 
 def _differences(ours: Any, theirs: Any, path: str = "") -> Iterator[str]:
@@ -90,6 +123,7 @@ def _text(c: TextConfig) -> Document:
         "intermediate_size": c.dense_width,
         "rms_norm_eps": c.norm_eps,
         "hidden_act": c.gating.kind,
+        "max_position_embeddings": context_length(c),
     }
     if c.gating.kind == "situ":
         document["activation_situ_beta"] = c.gating.gate_cap
@@ -109,12 +143,10 @@ def _mla(c: MLAConfig) -> Document:
         "qk_nope_head_dim": c.nope_dim,
         "qk_rope_head_dim": c.rope_dim,
         "v_head_dim": c.v_dim,
-        "max_position_embeddings": 2**17 if c.rope else 2**20,
         "rope_theta": c.rope.theta if c.rope else 10000.0,
         "rope_scaling": None,
     }
     if c.rope and (yarn := c.rope.yarn):
-        document["max_position_embeddings"] = round(yarn.window * yarn.factor)
         scaling = document["rope_scaling"] = {"type": "yarn", **asdict(yarn)}
         scaling["original_max_position_embeddings"] = scaling.pop("window")
     if not c.rope:

@@ -70,7 +70,9 @@ def open_source(
     """Find and check a source's weights without reading them."""
     if preset := _preset(source):
         where = source if isinstance(source, str) else preset.release
-        weights = Weights(where, preset.config, Seeded(preset.config, preset.storage, seed))
+        weights = Weights(
+            where, preset.config, Seeded(preset.config, preset.storage, seed, preset.trained)
+        )
         return Origin(preset.release, weights, Part.of(preset.config, layers, only))
     folder = Folder.find(source)
     part = Part.of(folder.config, layers, only)

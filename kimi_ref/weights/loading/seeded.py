@@ -1,7 +1,8 @@
 """Seeded tensors in a release's stored format. Any rows of any tensor can be made on their own.
 
 The values leave no mechanism idle: norms and biases are away from their defaults, SiTU's caps
-saturate, attention is peaked, and decays run from fast to slow.
+saturate, attention is peaked, and decays run from fast to slow. They are uniform, unless they
+are asked to look trained (see `trained.py`).
 """
 
 import hashlib
@@ -16,11 +17,13 @@ from torch import Tensor
 from kimi_ref.config import Config
 from kimi_ref.presets import Storage
 from kimi_ref.weights.formats import Header, Shape
+from kimi_ref.weights.loading import trained
 from kimi_ref.weights.loading.checkpoint import STORED_DTYPES
 from kimi_ref.weights.names import UNUSED, stored_as, stored_tensors, weight_of, weight_shape
 
 # The root mean square of each format's uniformly drawn codes.
 CODE_RMS = {"U8": 2.93, "BF16": 4.64, "F32": 448 / math.sqrt(3)}
+TRAINED_FP8_RMS = 448 / (trained.LARGEST_DRAW * trained.OUTLIER_GAIN)  # so that none overflows
 PIECE = 2**16  # values converted at a time, within the CPU's cache
 
 
@@ -72,8 +75,10 @@ class SeededHeaders(Mapping[str, Header]):
 
 
 class Seeded:
-    def __init__(self, config: Config, storage: Storage, seed: int = 0) -> None:
-        self.config, self.seed = config, seed
+    def __init__(
+        self, config: Config, storage: Storage, seed: int = 0, trained: bool = False
+    ) -> None:
+        self.config, self.seed, self.trained = config, seed, trained
         self.headers = SeededHeaders(config, storage)
 
     def _bits(self, name: str, rows: slice, dtype: torch.dtype) -> Tensor:
@@ -96,6 +101,32 @@ class Seeded:
             target.copy_(piece.add_(centre) if centre else piece)
         return values
 
+    def _row_gains(self, weight: str, rows: slice) -> Tensor:
+        shape = weight_shape(weight, self.config)
+        gains = trained.row_gains(weight, shape[0], self.config, self.seed)[rows]
+        return gains.view(-1, *[1] * len(shape[1:]))
+
+    def _scales(self, name: str, rows: slice, rms: float) -> Tensor:
+        """They give the codes the spread that plain weights would have."""
+        weight, suffix = _split(name)
+        dtype = self.headers[name].dtype
+        scale = rms / (TRAINED_FP8_RMS if self.trained and dtype == "F32" else CODE_RMS[dtype])
+        # An FP8 scale serves many rows, so there the codes carry the rows' gains.
+        gains = self._row_gains(weight, rows) if self.trained and suffix == "_scale" else None
+        if dtype == "U8":
+            exponents = self._uniform(name, rows, 127 + math.log2(scale), 1, torch.float32)
+            return (exponents if gains is None else exponents + gains.log2()).round_().byte()
+        scales = self._uniform(name, rows, scale, 0.4 * scale, STORED_DTYPES[dtype])
+        return scales if gains is None else (scales * gains).to(scales.dtype)
+
+    def _trained_matrix(self, name: str, rows: slice, rms: float) -> Tensor:
+        shape, dtype = self.headers[name]
+        values = trained.heavy_tailed(self._bits(name, rows, torch.int16))
+        values *= self._row_gains(name, rows) * (TRAINED_FP8_RMS if dtype == "F8_E4M3" else rms)
+        if name.endswith("embed_tokens.weight"):
+            values = trained.trained_embeddings(values, torch.arange(shape[0])[rows], self.config)
+        return values.to(STORED_DTYPES[dtype])
+
     def read(self, name: str, rows: slice = slice(None)) -> Tensor:
         shape, dtype = self.headers[name]
         if name.endswith(UNUSED):
@@ -107,15 +138,16 @@ class Seeded:
         if suffix == "_packed":
             return self._bits(name, rows, STORED_DTYPES[dtype])
         centre, half = _value_range(weight, decoded_shape, self.config)
-        if suffix:  # a scale, which gives the codes the spread that plain weights would have
-            scale = half / math.sqrt(3) / CODE_RMS[dtype]
-            if dtype == "U8":
-                exponents = self._uniform(name, rows, 127 + math.log2(scale), 1, torch.float32)
-                return exponents.round_().byte()
-            centre, half = scale, 0.4 * scale
-        elif dtype == "F8_E4M3":
-            half = 448
-        values = self._uniform(name, rows, centre, half, STORED_DTYPES[dtype])
+        if suffix:
+            return self._scales(name, rows, half / math.sqrt(3))
+        if len(decoded_shape) > 1 and self.trained:
+            return self._trained_matrix(name, rows, half / math.sqrt(3))
+        if len(decoded_shape) > 1:
+            half = 448 if dtype == "F8_E4M3" else half
+            return self._uniform(name, rows, centre, half, STORED_DTYPES[dtype])
+        values = self._uniform(name, slice(None), centre, half, STORED_DTYPES[dtype])
         if name.endswith("A_log") and len(shape) == 1:
-            values[torch.arange(shape[0])[rows] >= decoded_shape[0]] = 0
-        return values
+            values[decoded_shape[0] :] = 0
+        if self.trained:
+            values = trained.trained_vector(name, values, self.config, self.seed)
+        return values[rows]

@@ -4,25 +4,24 @@ import json
 import math
 import os
 import shutil
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import groupby
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
+from kimi_ref.config import Config
 from kimi_ref.errors import InputError
 from kimi_ref.files import staged
 from kimi_ref.model import Kimi
 from kimi_ref.presets import Storage
 from kimi_ref.progress import progress
-from kimi_ref.weights.config.write import config_document, release_like
+from kimi_ref.weights.config.write import Document, config_document, release_like
 from kimi_ref.weights.formats import FORMATS, Header
 from kimi_ref.weights.loading.checkpoint import (
     INDEX,
     SINGLE,
-    STORED_DTYPES,
     readable_size,
     stored_bytes,
 )
@@ -37,22 +36,50 @@ from kimi_ref.weights.names import (
     weight_shape,
 )
 from kimi_ref.weights.part import is_vision, layer_of
+from kimi_ref.weights.safetensors_io import write_safetensors
+from kimi_ref.weights.writing.preprocessor import preprocessor_document
+from kimi_ref.weights.writing.tokenizer import tokenizer_documents
 
 Table = Mapping[str, Header]
+PREPROCESSOR = "preprocessor_config.json"
+SHARD_BYTES = 2**32
 
 
 def write_checkpoint(
-    model: Kimi, folder: str | os.PathLike[str], decoded: bool = False, shard_bytes: int = 2**32
+    model: Kimi,
+    folder: str | os.PathLike[str],
+    decoded: bool = False,
+    shard_bytes: int = SHARD_BYTES,
 ) -> None:
     """Write a new folder with the names, layouts and stored dtypes of the model's release.
 
     Weights that came in that format keep their bytes; others are rounded to it. With `decoded`,
     every weight is written as plain float32 instead. Past `shard_bytes`, each layer gets shards of
-    its own. Of a model that was loaded in part, only that part is written.
+    its own. Of a model that was loaded in part, only that part is written. Edited weights are
+    written; hooks and planted mistakes are not, as in a state dict.
+
+    The folder also gets a tokenizer and, with a tower, a preprocessor config: those of the folder
+    that the model came from, or else a byte-level tokenizer and the release's preprocessing.
     """
-    folder, origin, storage = Path(folder), origin_of(model), release_like(model.config).storage
-    if decoded:
-        storage = replace(storage, quantisation=None, float32=("",), stale_inv_freq=False)
+    origin, storage = origin_of(model), release_like(model.config).storage
+    storage = storage.decoded() if decoded else storage
+    beside = origin.folder if origin else None
+    write_folder(model, Path(folder), storage, shard_bytes, beside=beside, own_tokenizer=True)
+
+
+def write_folder(
+    model: Kimi,
+    folder: Path,
+    storage: Storage,
+    shard_bytes: int = SHARD_BYTES,
+    *,
+    edit: Callable[[Document], Document] = dict,
+    beside: Path | None = None,
+    own_tokenizer: bool = False,
+) -> None:
+    """`edit` changes the config that is written. The preprocessor config of the folder `beside`
+    is kept and, with `own_tokenizer`, its tokenizer."""
+    origin = origin_of(model)
     table = stored_tensors(model.config, storage)
     table = {
         name: header for name, header in table.items() if not origin or origin.part.holds(name)
@@ -61,7 +88,7 @@ def write_checkpoint(
     document = config_document(
         model.config,
         storage.quantisation if quantised else None,
-        "float32" if decoded else "bfloat16",
+        "float32" if storage == storage.decoded() else "bfloat16",
     )
     total = sum(map(stored_bytes, table.values()))
     shards = plan_shards(table, shard_bytes) if total > shard_bytes else {SINGLE: table}
@@ -72,7 +99,8 @@ def write_checkpoint(
                 f"{folder}: needs {readable_size(total)}, but {readable_size(free)} are free; "
                 "write fewer layers or experts"
             )
-        (scratch / "config.json").write_text(json.dumps(document, indent=2) + "\n")
+        _write_json(scratch / "config.json", edit(document))
+        _write_processors(model.config, scratch, beside, own_tokenizer)
         for shard, headers in shards.items():
             blocks = (
                 block
@@ -84,10 +112,30 @@ def write_checkpoint(
             write_index(scratch, shards, total)
 
 
+def _write_json(path: Path, document: Document) -> None:
+    path.write_text(json.dumps(document, indent=2) + "\n")
+
+
+def _write_processors(
+    config: Config, folder: Path, beside: Path | None, own_tokenizer: bool
+) -> None:
+    """Only data is copied from `beside`: a tokenizer's own code stays behind."""
+    tokenizer = ["tokenizer.json", "tokenizer_config.json", "tiktoken.model"]
+    for name in [PREPROCESSOR, *(tokenizer if own_tokenizer else [])]:
+        if beside and (beside / name).is_file():
+            shutil.copyfile(beside / name, folder / name)
+    if not any((folder / name).exists() for name in tokenizer):
+        for name, document in tokenizer_documents(config).items():
+            _write_json(folder / name, document)
+    if config.vision and not (folder / PREPROCESSOR).exists():
+        release = release_like(config).release
+        _write_json(folder / PREPROCESSOR, preprocessor_document(release, config.vision))
+
+
 def write_index(folder: Path, shards: Mapping[str, Table], total: int) -> None:
     weight_map = {name: shard for shard, headers in shards.items() for name in headers}
     index = {"metadata": {"total_size": total}, "weight_map": weight_map}
-    (folder / INDEX).write_text(json.dumps(index, indent=2) + "\n")
+    _write_json(folder / INDEX, index)
 
 
 def _by_weight(table: Table) -> dict[str, dict[str, Header]]:
@@ -144,19 +192,4 @@ def _stored_blocks(
 
 
 def write_shard(path: Path, headers: Table, blocks: Iterable[tuple[str, Tensor]]) -> None:
-    """Safetensors' own writer wants every tensor in memory at once."""
-    entries: dict[str, object] = {"__metadata__": {"format": "pt"}}
-    offsets, end = {}, 0
-    # The widest types go first, which keeps every tensor aligned.
-    for name in sorted(headers, key=lambda name: -STORED_DTYPES[headers[name].dtype].itemsize):
-        offsets[name], end = end, end + stored_bytes(headers[name])
-        entries[name] = headers[name]._asdict() | {"data_offsets": [offsets[name], end]}
-    text = json.dumps(entries, separators=(",", ":")).encode()
-    text += b" " * (-len(text) % 8)
-    with path.open("wb") as file:
-        start = file.write(len(text).to_bytes(8, "little") + text)
-        file.truncate(start + end)
-        for name, block in blocks:
-            values = block.to(STORED_DTYPES[headers[name].dtype]).contiguous().flatten()
-            file.seek(start + offsets[name])
-            offsets[name] += file.write(values.view(torch.uint8).numpy().data)
+    write_safetensors(path, headers, blocks, {"format": "pt"})
