@@ -28,6 +28,11 @@ class Hub(BaseHTTPRequestHandler):
             code = "RevisionNotFound"
         elif not file.is_file():
             code = "EntryNotFound"
+        if status := self.server.outages.get(name):
+            self.send_response(status)
+            self.send_header("Content-Length", "0")
+            self.end_headers()
+            return name, b""
         body = b"" if code else file.read_bytes()
         self.send_response(404 if code else 200)
         self.send_header(
@@ -50,7 +55,7 @@ class Hub(BaseHTTPRequestHandler):
 @pytest.fixture
 def hub(tmp_path):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.folder, server.fetched = tmp_path / "repo", []
+        server.folder, server.fetched, server.outages = tmp_path / "repo", [], {}
         threading.Thread(target=server.serve_forever, daemon=True).start()
         yield server
         server.shutdown()
@@ -105,9 +110,31 @@ with unittest.mock.patch("shutil.disk_usage", return_value=shutil.disk_usage("."
     with pytest.raises(kimi_ref.InputError, match="needs 1 shard.* are free"):
         kimi_ref.load("owner/name")
 assert torch.equal(kimi_ref.load("owner/name").head.weight, local.head.weight)
+dump = kimi_ref.trace(local, input_ids=torch.tensor([[3, 4]]))
+assert kimi_ref.diff(local, dump, weights="owner/name").verdict == "pass"
 for source, cause in [("owner/other", "Repository Not Found"), ("owner/name@v9", "Revision Not")]:
     with pytest.raises(kimi_ref.InputError, match=cause):
         kimi_ref.load(source)
 """
     client(hub, script)
     assert hub.fetched == ["config.json", "model.safetensors"]
+
+
+def test_an_outage_is_not_taken_for_an_absent_file(hub, recorded):
+    write_checkpoint(recorded("kimi-k2.5"), hub.folder)
+    (hub.folder / "preprocessor_config.json").write_text("{}")
+    refused = """
+import time
+time.sleep = lambda seconds: None  # the library waits between its retries
+with pytest.raises(kimi_ref.InputError, match="did not give its {}"):
+    kimi_ref.load("owner/name")
+"""
+    for file, status in (INDEX, 429), ("preprocessor_config.json", 503):
+        hub.outages = {file: status}
+        client(hub, refused.format(file))
+    hub.outages = {}
+    client(hub, "kimi_ref.load('owner/name')")
+    assert "preprocessor_config.json" in hub.fetched
+    # What the hub has once said of a commit stays true, so a whole cache outlasts an outage.
+    hub.outages = dict.fromkeys([INDEX, "preprocessor_config.json", "hf_quant_config.json"], 503)
+    client(hub, "kimi_ref.load('owner/name')")

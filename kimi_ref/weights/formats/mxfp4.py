@@ -77,10 +77,8 @@ class Mxfp4(Format):
             return cls() if dtypes["weight_packed"] == "U8" else None
         if dtypes.get("weight_scale") == "U8" and dtypes.get("weight", "U8") == "U8":
             return cls(layout="quark") if "weight" in dtypes else cls()
-        if dtypes.get("scales") != "U8" or found.get("weight") != (
-            (shape[0], shape[1] // 8),
-            "U32",
-        ):
+        words = Header((shape[0], shape[1] // 8), "U32")
+        if dtypes.get("scales") != "U8" or found.get("weight") != words:
             return None
         is_nvfp4 = found["scales"].shape == (shape[0], shape[1] // 16)
         return None if is_nvfp4 else cls(layout="mlx")

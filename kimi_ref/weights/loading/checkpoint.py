@@ -11,32 +11,21 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from tqdm import tqdm
 
 from kimi_ref.errors import InputError
-from kimi_ref.files import read_json, refuse_lfs_pointer
+from kimi_ref.files import read_json
 from kimi_ref.weights.formats import Header
 from kimi_ref.weights.formats.memory import allocate
+from kimi_ref.weights.safetensors_io import DTYPES, open_safetensors
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
-STORED_DTYPES = {
-    "F64": torch.float64,
-    "F32": torch.float32,
-    "F16": torch.float16,
-    "BF16": torch.bfloat16,
-    "F8_E4M3": torch.float8_e4m3fn,
-    "U8": torch.uint8,
-    "I8": torch.int8,
-    "U32": torch.uint32,
-    "I32": torch.int32,
-    "I64": torch.int64,
-}
+STORED_DTYPES = DTYPES
 
 
 def stored_bytes(header: Header) -> int:
-    return math.prod(header.shape) * STORED_DTYPES[header.dtype].itemsize
+    return math.prod(header.shape) * DTYPES[header.dtype].itemsize
 
 
 def readable_size(count: int) -> str:
@@ -57,21 +46,6 @@ def many_names() -> Iterator[None]:
     finally:
         if was_enabled:
             gc.enable()
-
-
-@contextmanager
-def open_safetensors(path: Path) -> Iterator[Any]:
-    """Opened for each use, so that no mapping keeps the pages that were read resident."""
-    if not is_there(path):
-        raise InputError(f"{path}: no such file")
-    try:
-        with safe_open(path, "pt") as file:
-            yield file
-    except SafetensorError as error:
-        refuse_lfs_pointer(path)
-        raise InputError(f"{path}: truncated, or not a safetensors file ({error})") from error
-    except OSError as error:
-        raise InputError(f"{path}: {error}") from error
 
 
 def _read_entries(path: Path) -> tuple[dict[str, dict[str, Any]], int]:
@@ -149,7 +123,7 @@ class Checkpoint:
         """Reads by offset: safetensors would parse a shard's thousands of entries each time."""
         (shape, dtype), shard, offset = self.headers[name], self.shards[name], self._offset(name)
         first, last, _ = rows.indices(shape[0] if shape else 1)  # a scalar is read as one row
-        values = allocate((last - first, *shape[1:]), STORED_DTYPES[dtype])
+        values = allocate((last - first, *shape[1:]), DTYPES[dtype])
         try:
             with (self.folder / shard).open("rb") as file:
                 file.seek(offset + first * stored_bytes(Header(shape[1:], dtype)))

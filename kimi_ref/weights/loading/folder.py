@@ -17,6 +17,7 @@ from kimi_ref.weights.loading.accounting import is_draft, refuse_problems
 from kimi_ref.weights.loading.checkpoint import Checkpoint, list_shards, many_names
 from kimi_ref.weights.loading.dialects import Released, respeller
 from kimi_ref.weights.loading.hub import Repo, is_repo_id, snapshot_of
+from kimi_ref.weights.loading.mlx_layout import from_mlx
 from kimi_ref.weights.loading.store import Source, Weights
 from kimi_ref.weights.part import Part, is_vision, layer_of
 
@@ -65,7 +66,9 @@ class Folder:
         """Unchecked. `shards` says which files must be there, and those are fetched."""
         if self.repo:
             self.repo.fetch(shard for shard in shards if shards[shard])
-        source = Released(Checkpoint(self.path, shards), self.config, self.tied)
+        source = Released(
+            from_mlx(Checkpoint(self.path, shards), self.config), self.config, self.tied
+        )
         return Weights(str(self.path), self.config, source, self.quantisation, self.draft_layers)
 
     @many_names()

@@ -1,4 +1,4 @@
-"""Someone else's copy of a model's weights: a folder, a safetensors file, a mapping or a module."""
+"""Someone else's copy of a model's weights: a folder, a repo id, a file, a mapping or a module."""
 
 import os
 from collections.abc import Mapping
@@ -15,24 +15,26 @@ from kimi_ref.weights.config.quantisation import read_quantisation
 from kimi_ref.weights.config.read import count_draft_layers, is_tied
 from kimi_ref.weights.formats import FLOATS, Header
 from kimi_ref.weights.formats.identify import Quantisation
-from kimi_ref.weights.loading.checkpoint import STORED_DTYPES, Checkpoint, list_shards
+from kimi_ref.weights.loading.checkpoint import Checkpoint, list_shards
 from kimi_ref.weights.loading.dialects import Released, respeller
-from kimi_ref.weights.loading.hub import snapshot_of
+from kimi_ref.weights.loading.hub import Repo, is_repo_id, snapshot_of
+from kimi_ref.weights.loading.mlx_layout import from_mlx
 from kimi_ref.weights.loading.store import Weights
 from kimi_ref.weights.part import Part
+from kimi_ref.weights.safetensors_io import DTYPE_NAMES
 
 
 class InMemory:
     """A mapping of tensors or arrays as a source. It is asked again for each use."""
 
     def __init__(self, tensors: Mapping[str, Any]) -> None:
-        self.tensors, names = tensors, {dtype: name for name, dtype in STORED_DTYPES.items()}
+        self.tensors = tensors
         self.headers: dict[str, Header] = {}
         self._last: tuple[str, Tensor] | None = None  # a lazy mapping decodes on each look-up
         for name in tensors:
             tensor = self._tensor(name)
             self.headers[name] = Header(
-                tuple(tensor.shape), names.get(tensor.dtype, str(tensor.dtype))
+                tuple(tensor.shape), DTYPE_NAMES.get(tensor.dtype, str(tensor.dtype))
             )
 
     def _tensor(self, name: str) -> Tensor:
@@ -47,9 +49,8 @@ class InMemory:
         return self._last[1]
 
     def read(self, name: str, rows: slice = slice(None)) -> Tensor:
-        return torch.atleast_1d(self._tensor(name))[rows].clone(
-            memory_format=torch.contiguous_format
-        )
+        tensor = torch.atleast_1d(self._tensor(name))
+        return tensor[rows].clone(memory_format=torch.contiguous_format)
 
 
 def open_foreign(given: Any, config: Config, part: Part) -> tuple[Weights, bool]:
@@ -60,22 +61,25 @@ def open_foreign(given: Any, config: Config, part: Part) -> tuple[Weights, bool]
     if isinstance(given, nn.Module):
         given = given.state_dict()
     if isinstance(given, Mapping):
-        return Weights("weights", config, Released(InMemory(given), config)), False
+        source = Released(from_mlx(InMemory(given), config), config)
+        return Weights("weights", config, source), False
     if not isinstance(given, str | os.PathLike):
         raise InputError(f"weights: expected a path or a mapping, got {type(given).__name__}")
-    path, respell = Path(given).expanduser(), respeller(config)
+    is_remote = isinstance(given, str) and is_repo_id(given) and not given.endswith(".safetensors")
+    repo = Repo.open(str(given)) if is_remote else None
+    path, respell = repo.snapshot if repo else Path(given).expanduser(), respeller(config)
     if is_folder := os.path.isdir(path):  # noqa: PTH112
         folder = snapshot_of(path).absolute()
         shards = list_shards(folder, lambda name: part.holds(respell(name)))
     else:
         folder, shards = path.absolute().parent, {path.name: True}
+    if repo:
+        repo.fetch(shard for shard in shards if shards[shard])
     checkpoint, stated = Checkpoint(folder, shards), folder / "config.json"
     # A file of plain floats may lie beside any config.
     described = is_folder or any(h.dtype not in FLOATS for h in checkpoint.headers.values())
     document = read_json(stated) if described and stated.exists() else {}
     quantisation = read_quantisation(folder, document) if described else Quantisation()
-    source = Released(checkpoint, config, is_tied(document))
-    weights = Weights(
-        str(path), config, source, quantisation, count_draft_layers(document, str(stated))
-    )
-    return weights, is_folder and bool(document)
+    source = Released(from_mlx(checkpoint, config), config, is_tied(document))
+    drafts = count_draft_layers(document, str(stated))
+    return Weights(str(path), config, source, quantisation, drafts), is_folder and bool(document)

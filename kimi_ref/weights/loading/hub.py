@@ -10,13 +10,14 @@ from pathlib import Path
 from typing import Any
 
 from kimi_ref.errors import InputError
+from kimi_ref.weights.config.quantisation import MODELOPT_CONFIG
 from kimi_ref.weights.loading.checkpoint import INDEX, is_there, readable_size
 
 _REPO_ID = re.compile(r"(\w[\w.-]*)/\w[\w.-]*(?:@[\w./-]+)?")
 
 
 class _AbsentError(InputError):
-    """The repo has no such file, or the cache has none and the hub is out of reach."""
+    """The hub itself says that the repo has no such file."""
 
 
 def is_repo_id(source: str) -> bool:
@@ -34,11 +35,24 @@ def _download(repo: str, revision: str | None, file: str, dry_run: bool = False)
     try:
         return hf_hub_download(repo, file, revision=revision, dry_run=dry_run)
     except Exception as error:  # the library's own, its HTTP client's, or the disk's
-        kind = _AbsentError if isinstance(error, errors.EntryNotFoundError) else InputError
+        kind = _AbsentError if isinstance(error, errors.RemoteEntryNotFoundError) else InputError
         cause = " ".join(str(error).split())
         raise kind(
             f"{repo}: no such folder, and the hub did not give its {file}: {cause}"
         ) from error
+
+
+def _download_if_there(repo: str, snapshot: Path, file: str) -> None:
+    """A hub that does not answer is an error: taking that for "absent" would change the model."""
+    from huggingface_hub import constants, try_to_load_from_cache
+
+    if try_to_load_from_cache(repo, file, revision=snapshot.name):
+        return  # the cache holds the file, or remembers that this commit has none
+    if constants.HF_HUB_OFFLINE:
+        print(f"{repo}: offline, and the cache has no {file}; going without", file=sys.stderr)
+        return
+    with suppress(_AbsentError):
+        _download(repo, snapshot.name, file)
 
 
 @dataclass(frozen=True)
@@ -51,9 +65,8 @@ class Repo:
         """Fetch the small files of "owner/name" or "owner/name@revision"."""
         name, _, revision = source.partition("@")
         snapshot = Path(_download(name, revision or None, "config.json")).parent
-        for file in (INDEX, "preprocessor_config.json"):
-            with suppress(_AbsentError):
-                _download(name, snapshot.name, file)
+        for file in (INDEX, "preprocessor_config.json", MODELOPT_CONFIG):
+            _download_if_there(name, snapshot, file)
         return cls(name, snapshot)
 
     def fetch(self, files: Iterable[str]) -> None:
