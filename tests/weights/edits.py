@@ -1,5 +1,6 @@
 """Small changes to a checkpoint folder, and comparisons of the models that it gives."""
 
+import hashlib
 import json
 from contextlib import contextmanager
 
@@ -52,3 +53,9 @@ def assert_same_model(found, expected):
     ours, theirs = found.state_dict(), expected.state_dict()
     assert ours.keys() == theirs.keys()
     assert [name for name in ours if not torch.equal(ours[name], theirs[name])] == []
+
+
+def digest(values):
+    """Of a tensor's values, bit for bit but for the sign of zero."""
+    exact = (values.detach().double() + 0.0).contiguous()
+    return hashlib.sha256(exact.numpy().tobytes()).hexdigest()[:16]
