@@ -10,12 +10,13 @@ from torch.func import functional_call
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from kimi_ref.testing import MECHANISM_NAMES, cases, golden
+from kimi_ref.testing.mechanisms import formats
 from kimi_ref.text.kda import chunked_kda, recurrent_kda
 from kimi_ref.text.kda_chunks import textbook_chunked_kda
 from tests.model.drawing import draw_model, every_release, few, normal, prompt
 
 gradcheck = partial(torch.autograd.gradcheck, fast_mode=True, eps=1e-7, atol=1e-6, rtol=1e-4)
-DIFFERENTIABLE = sorted(set(MECHANISM_NAMES) - {"mxfp4", "int4", "fp8", "indexer"})
+DIFFERENTIABLE = sorted(set(MECHANISM_NAMES) - {*formats.MECHANISMS, "indexer"})
 # Finite differences need a function that is smooth around the inputs, at their scale.
 SMOOTH = {"router": {"tie_gap": None}}
 

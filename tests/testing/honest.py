@@ -295,6 +295,51 @@ def fp8(weight, scale, dtype, block):
     return (weight.double() * factors[: len(weight), : weight.shape[1]]).to(dtype)
 
 
+def fields(words, bits):
+    """Each row of words as one long number, cut into fields."""
+    rows = [int.from_bytes(row.tobytes(), "little") for row in words.contiguous().numpy()]
+    starts = range(0, 32 * words.shape[1], bits)
+    return torch.tensor([[(row >> start) % 2**bits for start in starts] for row in rows])
+
+
+def spread(grid, like):
+    return grid.repeat_interleave(like.shape[1] // grid.shape[1], 1)
+
+
+def mxfp8(weight, scale, dtype):
+    return weight.to(dtype) * spread(2 ** (scale.double() - 127), weight).to(dtype)
+
+
+def nvfp4(packed, scale, global_scale, dtype):
+    ones = torch.full((len(packed), packed.shape[1]), 127)
+    levels = mxfp4(packed.repeat(1, 16), ones, dtype)[:, : 2 * packed.shape[1]]
+    return levels * spread(scale.to(dtype), levels) * global_scale.to(dtype)
+
+
+def int8(weight, scale, zero_point, dtype):
+    levels = weight if zero_point is None else weight.long() - spread(zero_point, weight)
+    return levels.to(dtype) * spread(scale, weight).to(dtype)
+
+
+def int4_asymmetric(packed, scale, zero_point, dtype):
+    return int8(fields(packed, 4), scale, fields(zero_point.T, 4).T[: len(packed)], dtype)
+
+
+def awq(qweight, qzeros, scales, dtype):
+    channel = torch.arange(scales.shape[1])
+    place = channel // 8 * 8 + channel % 8 // 2 + channel % 2 * 4
+    return int8(fields(qweight, 4).T[place], scales.T, fields(qzeros, 4).T[place], dtype)
+
+
+def gptq(qweight, qzeros, scales, g_idx, dtype, bits):
+    return int8(fields(qweight.T, bits), scales[g_idx].T, fields(qzeros, bits)[g_idx].T + 1, dtype)
+
+
+def mlx_affine(weight, scales, biases, dtype, bits):
+    codes = fields(weight, bits).to(dtype)
+    return codes * spread(scales, codes) + spread(biases, codes)
+
+
 KERNELS = {
     "kda-tokens": varlen(kda_by_tokens),
     "kda-chunks16": varlen(kda_by_chunks),
@@ -322,4 +367,11 @@ KERNELS = {
     "mxfp4": mxfp4,
     "int4": int4,
     "fp8": fp8,
+    "mxfp8": mxfp8,
+    "nvfp4": nvfp4,
+    "int4_asymmetric": int4_asymmetric,
+    "int8": int8,
+    "awq": awq,
+    "gptq": gptq,
+    "mlx_affine": mlx_affine,
 }

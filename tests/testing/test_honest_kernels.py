@@ -5,10 +5,11 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from kimi_ref.testing import MECHANISM_NAMES, KernelMismatch, check_kernel, golden
+from kimi_ref.testing.mechanisms import formats
 from tests.testing.honest import KERNELS
 
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
-NO_GRADIENT = ("mxfp4", "int4", "fp8", "indexer")
+NO_GRADIENT = (*formats.MECHANISMS, "indexer")
 # Every result is judged at least this finely, on some of the first few inputs.
 CAUGHT = {torch.float64: 1e-12, torch.float32: 1e-4, torch.float16: 0.01, torch.bfloat16: 0.08}
 
