@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from kimi_ref.parity.dumps.recorder import record
     from kimi_ref.parity.mistakes import MISTAKES, plant
     from kimi_ref.parity.port_weights import compare_weights
+    from kimi_ref.parity.port_weights.conversion import compare
     from kimi_ref.parity.report import Report
     from kimi_ref.parity.taps.probing import probing_inputs
     from kimi_ref.parity.taps.tracing import save_trace, trace
@@ -24,6 +25,7 @@ __all__ = [
     "InputError",
     "Report",
     "check",
+    "compare",
     "compare_weights",
     "diff",
     "load",
@@ -41,6 +43,7 @@ _HOMES = {
     "MISTAKES": "parity.mistakes",
     "Report": "parity.report",
     "check": "backends",
+    "compare": "parity.port_weights.conversion",
     "compare_weights": "parity.port_weights",
     "diff": "parity.diff",
     "load": "weights.loading.loader",

@@ -20,6 +20,7 @@ COMMANDS = {
     "demo": "judge an honest and a faulty bfloat16 run of tiny K3",
     "run": "run the golden model and write a trace",
     "diff": "judge a dump: is it right, and where does it first go wrong?",
+    "compare": "judge a converted checkpoint, and measure what it costs",
     "taps": "list a model's taps with their shapes",
     "synth": "write a seeded checkpoint for a backend to load",
     "inspect": "check a checkpoint against its config, from headers alone",

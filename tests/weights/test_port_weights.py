@@ -1,3 +1,5 @@
+import re
+
 import pytest
 import torch
 from safetensors.torch import save_file
@@ -5,15 +7,17 @@ from safetensors.torch import save_file
 import kimi_ref
 from kimi_ref import InputError
 from kimi_ref.parity.port_weights.compare import compare_weights
-from kimi_ref.parity.port_weights.distance import compare
+from kimi_ref.parity.port_weights.faults import compare_tensor
+from kimi_ref.parity.port_weights.folds import links
 from kimi_ref.presets import PRESETS
 from kimi_ref.weights.encoders import encode_fp8, encode_int4, encode_mxfp4
-from kimi_ref.weights.formats import decode_fp8, decode_int4, decode_mxfp4
+from kimi_ref.weights.formats import FORMATS, decode_fp8, decode_int4, decode_mxfp4
 from kimi_ref.weights.loading.held import Held
 from kimi_ref.weights.names import weight_shapes
 from kimi_ref.weights.writing.shrink import shrink
 from kimi_ref.weights.writing.writer import write_checkpoint
 from tests.weights.edits import K3_EXPERT, K3_LAYER, editing_tensors, stored
+from tests.weights.quantisers import asymmetric, gptq, in_groups, nvfp4, rounded
 
 ATTENTION, MOE = f"{K3_LAYER}self_attn.", f"{K3_LAYER}block_sparse_moe."
 SQUARE, BIAS = "mm_projector.proj.0.weight", f"{MOE}gate.e_score_correction_bias"
@@ -30,10 +34,14 @@ def weights(model):
     return {name: held.read(name) for name, _ in weight_shapes(model.config)}
 
 
-def rounded(x, bits, dims, clip=1.0):
-    top = 2 ** (bits - 1) - 1
-    scale = clip * x.abs().amax(dims, keepdim=True) / top
-    return (x / scale).nan_to_num(0).round().clamp(-top, top) * scale
+def fault_of(port, source):
+    return compare_tensor([(port, source)], claims_plain=True).fault
+
+
+def activations(width):
+    """Correlated, off centre, and uneven from channel to channel, so that GPTQ has work to do."""
+    mixing = torch.randn(width, width) * torch.arange(1, width + 1)[:, None] ** -0.7
+    return ((torch.randn(300, width) @ mixing + 0.1) * torch.randn(width).mul(0.7).exp()).double()
 
 
 def affine(x, bits=4):
@@ -50,11 +58,16 @@ HONEST = {
     "int6 per row": lambda x: rounded(x, 6, 1),
     "int4 per row": lambda x: rounded(x, 4, 1),
     "int4 per column": lambda x: rounded(x, 4, 0),
-    "int4 clipped": lambda x: rounded(x.unflatten(1, (-1, 32)), 4, 2, clip=0.8).flatten(1),
-    "int4 on a finer grid": lambda x: rounded(x.unflatten(1, (-1, 32)), 4, 2, 7 / 7.5).flatten(1),
+    "int4 clipped": lambda x: in_groups(x, 4, clip=0.8),
+    "int4 on a finer grid": lambda x: in_groups(x, 4, clip=7 / 7.5),
     "int4 affine": lambda x: affine(x.unflatten(1, (-1, 32))).flatten(1),
     "int4": lambda x: decode_int4(*encode_int4(x)),
     "mxfp4": lambda x: decode_mxfp4(*encode_mxfp4(x)),
+    "nvfp4": lambda x: nvfp4(x).decoded(),
+    "int3": lambda x: asymmetric(x, 3).decoded(),
+    "int2": lambda x: asymmetric(x, 2).decoded(),
+    "gptq": lambda x: gptq(x, activations(x.shape[1])),
+    "gptq of 3 bits": lambda x: gptq(x, activations(x.shape[1]), bits=3),
 }
 
 
@@ -68,12 +81,134 @@ def matrices():
 
 @pytest.mark.parametrize("kind", HONEST)
 def test_honest_rounding_of_any_kind_of_matrix_is_no_fault(kind):
-    assert {compare([(HONEST[kind](source), source)]).fault for source in matrices()} == {None}
+    assert {fault_of(HONEST[kind](source), source) for source in matrices()} == {None}
 
 
 def test_rounding_of_real_k3_weights_is_no_fault(released):
     source = stored(released)["expected"].double()
-    assert {compare([(honest(source), source)]).fault for honest in HONEST.values()} == {None}
+    assert {fault_of(honest(source), source) for honest in HONEST.values()} == {None}
+
+
+@pytest.mark.parametrize("gain", [0.95, 1.05, 1.15])
+@pytest.mark.parametrize("kind", ["nvfp4", "int4 affine", "block fp8"])
+def test_a_gain_smaller_than_the_rounding_is_found_and_measured(kind, gain):
+    torch.manual_seed(0)
+    normal, tailed = torch.randn(32, 96).double(), torch.distributions.StudentT(5.0)
+    for source in normal, tailed.sample((32, 96)).double(), HONEST["block fp8"](normal):
+        assert fault_of(gain * HONEST[kind](source), source).gain == pytest.approx(gain, abs=0.01)
+
+
+def test_a_gain_is_found_under_gptq_which_does_not_round_to_nearest():
+    torch.manual_seed(0)
+    source = torch.randn(512, 256).double()
+    port = gptq(source, torch.randn(4096, 256).double() + 0.3)
+    assert fault_of(port, source) is None
+    assert fault_of(1.05 * port, source).gain == pytest.approx(1.05, abs=0.01)
+
+
+def test_a_tensor_is_judged_alike_whole_and_a_few_rows_at_a_time():
+    torch.manual_seed(0)
+    source = torch.randn(384, 256).double()
+    honest = nvfp4(source).decoded()
+    for port, note in (honest, None), (with_rows(slice(256, None), lambda x: x * 1.2)(honest), ""):
+        whole = compare_tensor([(port, source)])
+        pieces = compare_tensor(zip(port.split(128), source.split(128), strict=True))
+        assert pieces.distance == pytest.approx(whole.distance)
+        assert (pieces.fault is None) == (whole.fault is None) == (note is None)
+
+
+def test_gate_and_up_sharing_one_nvfp4_global_scale_is_named():
+    """Each was rounded under its own global scale, and an engine kept the larger for both."""
+    source = kimi_ref.load(shrink(PRESETS["kimi-k2.5-tiny"], layers=2, experts=3, vision_layers=1))
+    experts, port = source.decoder.layers[1].mlp.experts, {}
+    for e, (gate, up) in enumerate(zip(experts.gate_proj, experts.up_proj, strict=True)):
+        up *= 1.15 * gate.abs().max() / up.abs().max()
+        for matrix, x in ("gate", gate), ("up", up):
+            module = f"language_model.model.layers.1.mlp.experts.{e}.{matrix}_proj"
+            port |= {f"{module}.{part}": y for part, y in FORMATS["nvfp4"].encode(x).items()}
+
+    def report():
+        backend = compare_weights(source, port)[0].float()
+        dump = kimi_ref.trace(backend, input_ids=torch.arange(9)[None])
+        return kimi_ref.diff(source, dump, weights=port, diagnose=False)
+
+    assert report().verdict == "pass"
+    gates = [name for name in port if name.endswith("gate_proj.weight_scale_2")]
+    port |= {name: port[name.replace("gate_proj", "up_proj")] for name in gates}
+    found = report()
+    notes = {w["name"]: w["note"] for w in found.weights if w["suspect"]}
+    assert found.verdict == "fail" and list(notes) == [n.removesuffix("_scale_2") for n in gates]
+    assert all(re.match(r"the source times 1\.1[45].*share", note) for note in notes.values())
+
+
+def folded(release, spread=0.4):
+    """A model, and its weights with a scale folded into every link, as AWQ folds them."""
+    torch.manual_seed(0)
+    preset = PRESETS[release]
+    text, vision = preset.config.text, preset.config.vision
+    model = kimi_ref.load(shrink(preset, 4 if text.kda else 2, 3, vision and 1))
+    held = Held(model)
+    weights = {name: held.read(name) for name, _ in weight_shapes(model.config)}
+    for link in links(model.config):
+        readers = [weights[name] for name in link.readers if name in weights]
+        if link.maker in weights and readers:
+            scales = torch.randn(len(weights[link.maker][link.rows])).mul(spread).exp().double()
+            for name in {link.maker, link.maker.removesuffix("weight") + "bias"} & weights.keys():
+                weights[name][link.rows] /= scales.view(-1, *[1] * (weights[name].ndim - 1))
+            for reader in readers:
+                reader *= scales.repeat(reader.shape[1] // len(scales))
+    return model, weights
+
+
+def in_4_bits(weights, only=""):
+    def stored_value(name, x):
+        if x.ndim == 2 and only in name and x.shape[1] % 16 == 0 and len(x) > 16:
+            return asymmetric(x, group=16).decoded()
+        return x if name.endswith(("_bias", "A_log")) else x.bfloat16()
+
+    return {name: stored_value(name, x) for name, x in weights.items()}
+
+
+def suspects_of(model, port):
+    return {r.name: r.note for r in compare_weights(model, port)[1] if r.suspect}
+
+
+@pytest.mark.parametrize("release", ["kimi-vl-tiny", "kimi-linear-tiny", "kimi-k3.1-tiny"])
+def test_folded_scales_keep_the_function_and_are_no_fault(release):
+    model, port = folded(release)
+    theirs, results = compare_weights(model, port)
+    inputs = kimi_ref.probing_inputs(model.config)
+    del inputs["step_lengths"]
+    torch.testing.assert_close(theirs(**inputs).logits, model(**inputs).logits)
+    assert not any(result.suspect for result in results)
+    assert sum("folded" in (result.note or "") for result in results) > len(results) / 2
+    assert suspects_of(model, in_4_bits(port)) == {}
+
+
+@pytest.mark.parametrize(("spread", "only"), [(0.03, ""), (0.4, "up_proj"), (0.4, "down_proj")])
+def test_faint_folds_and_folds_between_two_formats_are_no_fault(spread, only):
+    model, port = folded("kimi-k2-tiny", spread)
+    assert suspects_of(model, in_4_bits(port, only)) == {}
+
+
+def test_half_of_a_fold_is_a_fault_and_a_fold_hides_no_other():
+    (model, port), layer = folded("kimi-k2-tiny"), "model.layers.1."
+    router, norm = f"{layer}mlp.gate.weight", f"{layer}self_attn.kv_a_layernorm.weight"
+    gate, up = (f"{layer}mlp.experts.1.{matrix}_proj.weight" for matrix in ("gate", "up"))
+    down, other = "model.layers.0.mlp.down_proj.weight", "model.layers.0.mlp.gate_proj.weight"
+    port = in_4_bits(port | {name: model.get_parameter(name) for name in (router, norm)})
+    port |= {gate: port[up], up: port[gate], down: 1.1 * port[down], other: 1.05 * port[other]}
+    notes = suspects_of(model, port)
+    assert notes.pop(router).startswith("lacks the scales that were folded into")
+    assert "columns have the wrong scales" in notes.pop(f"{layer}self_attn.kv_b_proj.weight")
+    assert (notes.pop(gate), notes.pop(up)) == tuple(f"holds the source's {n}" for n in (up, gate))
+    assert "times 1.1" in notes.pop(down) and "times 1.0" in notes.pop(other)
+    assert list(notes) == [up.replace("up_proj", "down_proj")]  # whose maker no longer matches it
+
+
+def test_a_scale_folded_through_k3s_capped_activation_changes_the_function(model, weights):
+    up, down = (K3_EXPERT.replace("w1", matrix) for matrix in ("w3", "w2"))
+    assert list(suspects_of(model, {up: weights[up] * 2, down: weights[down] / 2})) == [up, down]
 
 
 @pytest.mark.parametrize("bits", [8, 4])
@@ -140,7 +275,7 @@ def test_a_converters_bug_stands_out_from_4_bit_noise_and_is_described(
 def test_an_edge_block_with_the_wrong_scale_is_a_fault(block, factor):
     source = torch.randn(129, 136, generator=torch.Generator().manual_seed(0)).double()
     port = with_rows(block, lambda x: factor * x)(source).bfloat16().double()
-    assert "wrongly scaled" in compare([(port, source)]).fault
+    assert "wrongly scaled" in fault_of(port, source).note
 
 
 @pytest.mark.parametrize(
@@ -177,8 +312,8 @@ def test_a_checkpoint_folder_must_be_whole_and_is_decoded(model, tmp_path):
     results = [result for result in compare_weights(model, tmp_path)[1] if result.distance]
     assert [(result.name, result.suspect, result.note.split()[0]) for result in results] == [
         ("language_model.lm_head.weight", True, "dropped:"),
+        (K3_EXPERT, True, "nibble"),
         ("renamed", False, "not"),
-        (K3_EXPERT, True, "the"),
     ]
 
 

@@ -1,32 +1,30 @@
-"""A port's own weights: how far each is from the source's, and the golden model running on them."""
+"""Judges each of a port's weights against the source's."""
 
 import math
+import re
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import replace
-from functools import cache
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from kimi_ref.errors import InputError
 from kimi_ref.model import Kimi
-from kimi_ref.parity.port_weights.distance import FAR, compare, distance, explain
+from kimi_ref.parity.port_weights.faults import UNRELATED, Fault, compare_tensor, distance
+from kimi_ref.parity.port_weights.folds import Folds
+from kimi_ref.parity.port_weights.overlay import Overlay
+from kimi_ref.parity.port_weights.slips import likeness, name_slip
 from kimi_ref.progress import progress
-from kimi_ref.weights.config.write import release_like
-from kimi_ref.weights.formats import FLOATS, Header, Shape
-from kimi_ref.weights.loading.accounting import find_problems
-from kimi_ref.weights.loading.foreign import open_foreign
-from kimi_ref.weights.loading.held import Held, row_blocks
-from kimi_ref.weights.loading.loader import Origin, build, origin_of
-from kimi_ref.weights.loading.store import Weights
-from kimi_ref.weights.names import parameter_of, weight_of, weight_shapes
-from kimi_ref.weights.part import Part, is_vision, layer_of
+from kimi_ref.weights.loading.held import row_blocks
+from kimi_ref.weights.loading.loader import origin_of
+from kimi_ref.weights.part import Part
 
-_EXPLAINED = 256  # suspects that are searched for a known slip; a wrong repack makes thousands
-_WHOLE = 2**25  # values up to which that search reads all of a tensor
-_NEARLY_ALL = 0.85
+_WHOLE = 2**25  # values up to which the search for a known slip reads all of a tensor
+_FIRST_ROWS = slice(256)
+_OPENING = 256  # values by which a tensor is recognised under another's name
+_PARTNERS = {"gate_proj": "up_proj", "up_proj": "gate_proj", "w1": "w3", "w3": "w1"}
+_DEPTH = re.compile(r"(?<=layers\.)\d+|(?<=blocks\.)\d+")
 
 
 class WeightResult(NamedTuple):
@@ -36,114 +34,112 @@ class WeightResult(NamedTuple):
     note: str | None = None
 
 
-class _Overlay:
-    """The port's weights where they can be used, else the model's, as a source of plain floats."""
+class Judged(NamedTuple):
+    name: str
+    distance: float
+    fault: Fault | None
+    stored_as: str | None = None  # a format or a float type; None if it could not be read
+    expected: float | None = None  # the distance that this format should cost
+    folded_with: tuple[str, ...] = ()  # the weights with which it has traded scales
 
-    def __init__(self, held: Held, port: Weights) -> None:
-        self.held, self.port = held, port
-        self.headers = {name: Header(shape, "F64") for name, shape in weight_shapes(port.config)}
-        self.usable = {name for name in self.headers if self.stored_shape(name)}
-
-    def stored_shape(self, name: str) -> Shape | None:
-        headers = self.port.source.headers
-        if self.port.format(name):
-            return self.headers[name].shape
-        return headers[name].shape if name in headers else None
-
-    def read(self, name: str, rows: slice = slice(None)) -> Tensor:
-        if name not in self.usable:
-            return self.held.read(name, rows=rows)
-        shape = self.headers[name].shape
-        rows = slice(*rows.indices(shape[0]))  # an engine may pad its vocabulary
-        if name.endswith("A_log") or (self.stored_shape(name) or ())[1:] == shape[1:]:
-            return self.port.read(name, rows=rows)
-        return self.port.read(name).reshape(shape)[rows]
+    def result(self) -> WeightResult:
+        folded = self.folded_with and f"scales are folded with {' and '.join(self.folded_with)}"
+        note = self.fault.note if self.fault else folded or None
+        return WeightResult(self.name, self.distance, bool(self.fault), note)
 
 
-def _same_layout(name: str, found: Shape, wanted: Shape) -> bool:
-    """Whether they differ only in axes of size one, flattening, or a padded vocabulary."""
-    if name.endswith(("embed_tokens.weight", "lm_head.weight")):
-        return found[1:] == wanted[1:] and found >= wanted
-    squeezed = [[size for size in shape if size != 1] for shape in (found, wanted)]
-    return bool(found) and (
-        squeezed[0] == squeezed[1] or found == (wanted[0], math.prod(wanted[1:]))
-    )
+def _partner(name: str) -> str | None:
+    """An MLP's up, for its gate, and its gate, for its up."""
+    module, _, matrix = name.removesuffix(".weight").rpartition(".")
+    return f"{module}.{_PARTNERS[matrix]}.weight" if matrix in _PARTNERS else None
 
 
-def _unusable(overlay: _Overlay, part: Part) -> Iterator[WeightResult]:
-    """Tensors that have no place in the model, or do not fit theirs."""
-    port, source = overlay.port, overlay.port.source
-    released = {theirs: ours for ours, theirs in getattr(source, "spelling", {}).items()}
-    for kind, stored, detail in find_problems(port, Part()):
-        name = weight_of(released.get(stored, stored))
-        if kind == "extra":
-            yield WeightResult(stored, 1.0, False, "not a weight of this model, so not compared")
-        elif kind != "undecodable" and name in overlay.usable:
-            found, wanted = source.headers.get(name), overlay.headers[name].shape
-            if found and not port.format(name):
-                if found.dtype not in FLOATS:
-                    raise InputError(f"{port.where}: {stored}: {found.dtype} cannot be decoded")
-                if _same_layout(name, found.shape, wanted):
-                    continue
-            elif kind == "misshapen" and not (found and found.shape == wanted[::-1] != wanted):
-                raise InputError(f"{port.where}: {stored} {detail}; pass it decoded instead")
-            overlay.usable.remove(name)
-            note = f"{stored} is absent" if kind == "missing" else detail
-            if found and found.shape == wanted[::-1] != wanted:
-                note = f"transposed: {detail}"
-            if part.holds(name):
-                yield WeightResult(name, 1.0, True, note)
+class _Judge:
+    def __init__(self, overlay: Overlay) -> None:
+        self.overlay, self.folds = overlay, Folds(overlay)
+        self._opening = lru_cache(maxsize=2**13)(self._read_opening)
+
+    def judge(self, name: str) -> Judged:
+        overlay, source = self.overlay, self.folds.folded_source(name)
+        blocks = ((overlay.read(name, r), source(r)) for r in row_blocks(overlay.shape(name)))
+        doubt, folded_with = self.folds.doubt(name), tuple(self.folds.partners(name))
+        far, fault, expected = compare_tensor(
+            blocks, overlay.grid(name), overlay.claims_plain(name), doubt
+        )
+        if folded_with and self._is_unfolded(name, source(_FIRST_ROWS)):
+            note = f"lacks the scales that were folded into {folded_with[0]}"
+            fault = Fault("missed-fold", note)
+        elif fault:
+            fault = self._described(name, fault)
+        elif far > 2**-22 and name.endswith("e_score_correction_bias"):
+            note = "rounded from float32, which ties experts that the source tells apart"
+            fault = Fault("rounded-bias", note)
+        return Judged(name, far, fault, overlay.stored_as(name), expected, folded_with)
+
+    def _is_unfolded(self, name: str, folded: Tensor) -> bool:
+        """Whether the port left a weight as it was, though it scaled that weight's neighbours."""
+        port, source = self.overlay.read(name, _FIRST_ROWS), self.overlay.source(name, _FIRST_ROWS)
+        missed, as_it_was = distance(port, folded), distance(port, source)
+        return as_it_was < min(0.3, 0.8 * missed - self.folds.doubt(name))
+
+    def _described(self, name: str, fault: Fault) -> Fault:
+        overlay, shape = self.overlay, self.overlay.shape(name)
+        rows = slice(None) if math.prod(shape) <= _WHOLE else next(row_blocks(shape))
+        port, source = overlay.read(name, rows), self.folds.folded_source(name)(rows)
+        if not port.isfinite().all():
+            return fault
+        partner = _partner(name) if fault.gain else None
+        other = self.folds.folded_source(partner)(rows) if partner else None
+        named = name_slip(fault, port, source, overlay.grid(name), other)
+        if named is fault and (mistaken := self._mistaken_for(name, port)):
+            if mistaken == _partner(name):
+                return Fault("gate-and-up-swapped", f"holds the source's {mistaken}")
+            return Fault("another-tensor", f"holds the source's {mistaken}")
+        # Against values that have nothing to do with the source's, any finer test is chance.
+        unrelated = port.ndim > 1 and abs(likeness(port.flatten(), source.flatten())) < 0.2
+        return UNRELATED if named is fault and unrelated else named
+
+    @cached_property
+    def _neighbours(self) -> dict[object, list[str]]:
+        """The weights of one shape in one layer, and those of one name in every layer."""
+        groups = defaultdict(list)
+        for name in self.overlay.names:
+            for key in self._places(name):
+                groups[key].append(name)
+        return groups
+
+    def _places(self, name: str) -> tuple[object, object]:
+        shape = self.overlay.shape(name)
+        return (shape, *_DEPTH.findall(name)), (shape, _DEPTH.sub("", name))
+
+    def _read_opening(self, name: str) -> Tensor:
+        rows = slice(math.ceil(_OPENING / math.prod(self.overlay.shape(name)[1:])))
+        return self.overlay.source(name, rows).flatten()[:_OPENING].clone()
+
+    def _mistaken_for(self, name: str, port: Tensor) -> str | None:
+        names = [name, *(other for key in self._places(name) for other in self._neighbours[key])]
+        openings, first = torch.stack(list(map(self._opening, names))), port.flatten()[:_OPENING]
+        if port.ndim > 1 and len(first) >= 64:
+            misses, near = 1 - likeness(openings, first), 0.3
+        else:  # a norm's signs are all alike
+            misses, near = (openings - first).norm(dim=1) / first.norm(), 0.01
+        best = int(misses.argmin())
+        return names[best] if misses[best] < min(near, misses[0] / 3) else None
 
 
-def _dropped(names: list[str], present: set[str], whole: bool) -> Iterator[str]:
-    """What is absent from a whole checkpoint, or from an otherwise complete piece of a subset."""
-    regions: dict[object, list[str]] = defaultdict(list)
-    for name in names:
-        regions[is_vision(name), None if whole else layer_of(name)].append(name)
-    for members in regions.values():
-        there = [name for name in members if name in present]
-        kinds = [{parameter_of(name)[0] for name in some} for some in (there, members)]
-        share = min(len(there) / len(members), len(kinds[0]) / len(kinds[1]))
-        if there and (whole or share >= _NEARLY_ALL):
-            yield from (name for name in members if name not in present)
+def judge_weights(overlay: Overlay) -> Iterator[Judged]:
+    """Each weight of the part that the port holds, or should."""
+    yield from (Judged(name, 1.0, fault) for name, fault in overlay.faults.items())
+    judge, unusable = _Judge(overlay), []
+    for name in progress([n for n in overlay.names if n in overlay.usable], "comparing weights"):
+        yield (judged := judge.judge(name))
+        if judged.fault and judged.fault.kind == "not-finite":
+            unusable.append(name)
+    overlay.usable.difference_update(unusable)
 
 
-def _compared(overlay: _Overlay, name: str) -> WeightResult:
-    blocks = row_blocks(overlay.headers[name].shape)
-    far, fault = compare((overlay.read(name, r), overlay.held.read(name, rows=r)) for r in blocks)
-    if not fault and far > 2**-22 and name.endswith("e_score_correction_bias"):
-        fault = "rounded from float32, which ties experts that the source tells apart"
-    return WeightResult(name, far, fault is not None, fault)
-
-
-def _explained(overlay: _Overlay, results: list[WeightResult]) -> Iterator[WeightResult]:
-    @cache
-    def openings(shape: Shape) -> tuple[list[str], Tensor]:
-        """The first values of each of the source's weights of this shape."""
-        names = [result.name for result in results if overlay.headers[result.name].shape == shape]
-        rows = slice(math.ceil(64 / math.prod(shape[1:])))
-        return names, torch.stack([overlay.held.read(n, rows=rows).flatten()[:64] for n in names])
-
-    left = _EXPLAINED
-    for result in results:
-        if result.suspect and (left := left - 1) >= 0:
-            shape = overlay.headers[result.name].shape
-            rows = slice(None) if math.prod(shape) <= _WHOLE else next(row_blocks(shape))
-            port, source = (
-                overlay.read(result.name, rows),
-                overlay.held.read(result.name, rows=rows),
-            )
-            if not port.isfinite().all():
-                overlay.usable.remove(result.name)
-            elif note := explain(port, source):
-                result = result._replace(note=note)
-            else:
-                (names, firsts), first = openings(shape), port.flatten()[:64]
-                best = int((firsts - first).norm(dim=1).argmin())
-                near = min(FAR, result.distance / (3 if len(first) == 64 else 30))
-                if names[best] != result.name and distance(first, firsts[best]) < near:
-                    result = result._replace(note=f"holds the source's {names[best]}")
-        yield result
+def loaded_part(model: Kimi) -> Part:
+    return origin.part if (origin := origin_of(model)) else Part()
 
 
 @torch.no_grad()
@@ -157,19 +153,8 @@ def compare_weights(
             names or transformers'. What it lacks, or holds in an unusable shape, is the source's.
         part: compare only this part. By default, the part that the model was loaded for.
     """
-    origin = origin_of(model)
-    part = part or (origin.part if origin else Part())
-    port, whole = open_foreign(weights, model.config, part)
-    overlay = _Overlay(Held(model), port)
-    names = [name for name in overlay.headers if part.holds(name)]
-    if overlay.usable.isdisjoint(names):
-        raise InputError(f"{port.where}: holds none of the model's weights, such as {names[-1]}")
-    note = "dropped: the port holds its neighbours, but not this"
-    odd = [WeightResult(name, 1.0, True, note) for name in _dropped(names, overlay.usable, whole)]
-    odd += _unusable(overlay, part)
-    usable = [name for name in names if name in overlay.usable]
-    results = [_compared(overlay, name) for name in progress(usable, "comparing weights")]
-    results = [*odd, *_explained(overlay, results)]
-    mixed = Weights(port.where, model.config, overlay)
-    origin = origin or Origin(release_like(model.config).release, mixed, Part())
-    return build(replace(origin, weights=mixed), model.config, model.dtype, model.device), results
+    overlay = Overlay(model, weights, part or loaded_part(model))
+    results = [judged.result() for judged in judge_weights(overlay)]
+    note = "not a weight of this model, so not compared"
+    results += [WeightResult(name, 1.0, False, note) for name in overlay.foreign]
+    return overlay.build(), results

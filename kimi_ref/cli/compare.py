@@ -1,0 +1,70 @@
+"""`kimi-ref compare`: judge a converted checkpoint, with no dump and no engine."""
+
+import argparse
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from kimi_ref.cli.options import (
+    add_inputs,
+    add_part,
+    add_source,
+    emit,
+    given_inputs,
+    load_model,
+    refuse_overwriting,
+)
+from kimi_ref.files import staged
+
+if TYPE_CHECKING:
+    from kimi_ref.model import Kimi
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.description = (
+        "Judge each weight of a converted checkpoint against the source's. Given inputs, also "
+        "measure what the new weights cost, stage by stage and in the logits."
+    )
+    parser.epilog = "exit status: 0 sound, 1 suspect, 2 bad input, 4 internal error"
+    add_source(parser)
+    parser.add_argument(
+        "other",
+        metavar="OTHER",
+        help="its conversion: a checkpoint folder, a repo id, a .safetensors file, or GGUF",
+    )
+    add_part(parser)
+    add_inputs(parser)
+    parser.add_argument(
+        "--probe", action="store_true", help="measure the cost on `run`'s probing inputs"
+    )
+    parser.add_argument("--html", type=Path, metavar="FILE", help="also write the result as a page")
+
+
+def _weights(other: str, model: "Kimi") -> Any:
+    """GGUF has names and layouts of its own, which llama.cpp's backend knows."""
+    path = Path(other).expanduser()
+    if path.suffix != ".gguf" and (any(path.glob("*.safetensors")) or not any(path.glob("*.gguf"))):
+        return other
+    from kimi_ref.backends.llamacpp.reader import GgufWeights, find_files
+
+    return GgufWeights(model, *find_files(path, vision=bool(model.config.vision)))
+
+
+def run(args: argparse.Namespace) -> int:
+    from kimi_ref.parity.port_weights.conversion import compare
+
+    if args.html:
+        from kimi_ref.parity.report.figures import require_matplotlib
+
+        require_matplotlib()
+        stored = [file for name in (args.source, args.other) for file in Path(name).glob("*")]
+        kept = [file for file in stored if file.suffix != ".html"]
+        refuse_overwriting(args.html, [args.other, args.inputs, *(args.images or []), *kept])
+    model = load_model(args)
+    wants_cost = args.probe or args.ids or args.inputs or args.images
+    inputs = given_inputs(args, model) if wants_cost else None
+    comparison = compare(model, _weights(args.other, model), inputs)
+    if args.html:
+        with staged(args.html) as path:
+            path.write_text(comparison.to_html(), encoding="utf-8")
+    emit(args, comparison, comparison.to_dict() if args.json else None)
+    return int(comparison.verdict != "sound")
