@@ -98,6 +98,14 @@ def test_a_gain_smaller_than_the_rounding_is_found_and_measured(kind, gain):
         assert fault_of(gain * HONEST[kind](source), source).gain == pytest.approx(gain, abs=0.01)
 
 
+def test_an_exact_repack_of_int4_with_its_zero_point_off_by_one_is_a_fault():
+    torch.manual_seed(0)
+    source = HONEST["int4"](torch.rand(32, 96).double() * 2 - 1)
+    repacked = asymmetric(source)
+    assert fault_of(repacked.decoded(), source) is None
+    assert fault_of(repacked.decoded(zeros=repacked.zeros + 1), source).kind == "zero-point"
+
+
 def test_a_gain_is_found_under_gptq_which_does_not_round_to_nearest():
     torch.manual_seed(0)
     source = torch.randn(512, 256).double()

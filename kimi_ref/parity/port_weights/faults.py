@@ -8,6 +8,7 @@ it, or in block after block.
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
@@ -179,7 +180,6 @@ class _Residual:
 
     whole: Moments
     columns: Moments
-    sample: tuple[Tensor, Tensor]  # the port's and the source's, from the first rows that differ
 
     def __init__(self, doubt: float) -> None:
         self.doubt, self.differs, self.regridding = doubt, False, 0.0
@@ -187,6 +187,7 @@ class _Residual:
         self.energy = self.squared_error = 0.0
         self.in_run_means = 0.0  # the part of the squared error that each run shares
         self.runs = _Runs()
+        self.samples: list[Tensor] = []  # each [rows, 2, width]: the port's and the source's
         self.rounded: float | None = None  # see `rounded_gain`
         self.wrong_region: Fault | None = None
         self.stray: Fault | None = None
@@ -203,7 +204,8 @@ class _Residual:
         if self.differs:
             whole, columns = whole.plus(self.whole), columns.plus(self.columns)
         else:
-            self.sample, self.regridding = (sample_of(port), sample_of(source)), regridding(source)
+            self.regridding = regridding(source)
+        self.samples.append(torch.stack([sample_of(port), sample_of(source)], dim=1))
         self.differs, self.whole, self.columns = True, whole, columns
         self.runs = self.runs.plus(runs)
         self.in_run_means += float(tiles(error, 1, RUN).sum(3).square().sum()) / RUN
@@ -247,6 +249,11 @@ class _Residual:
         ruined = UNRELATED if far > (0.85 if rounded == 1 else RUINED) else None
         return self._zero_point() or shared or self.wrong_region or ruined or self.stray
 
+    @cached_property
+    def sample(self) -> tuple[Tensor, Tensor]:
+        rows = sample_of(torch.cat(self.samples), 2 * _SAMPLE)
+        return rows[:, 0], rows[:, 1]
+
     @property
     def _has_runs(self) -> bool:
         return self.width >= RUN and self.runs.total >= 16
@@ -254,7 +261,8 @@ class _Residual:
     def _zero_point(self) -> Fault | None:
         """One step's shift is 12 times the rounding's squared error, and no gain explains it."""
         shifted = self.in_run_means > 0.6 * self.squared_error
-        if self._has_runs and shifted and self.runs.after_gains > 0.6 * self.runs.error:
+        in_gains = self.runs.error - self.runs.after_gains
+        if self._has_runs and shifted and in_gains < 0.05 * self.squared_error:
             note = "each group is shifted as a whole: a zero point is off by one, or misplaced"
             return Fault("zero-point", note)
         return None
