@@ -27,14 +27,14 @@ class KernelMismatch(AssertionError):
         self.case: Any = None
 
 
-def is_real(leaf: Any) -> bool:
+def is_float(leaf: Any) -> bool:
     return isinstance(leaf, Tensor) and leaf.is_floating_point()
 
 
-def widen(leaf: Any) -> Any:
+def to_float64(leaf: Any) -> Any:
     if isinstance(leaf, torch.dtype) and leaf.is_floating_point:
         return torch.float64
-    return leaf.double() if is_real(leaf) else leaf
+    return leaf.double() if is_float(leaf) else leaf
 
 
 def _named_outputs(result: Any, mechanism: Mechanism) -> dict[str, Tensor]:
@@ -75,7 +75,7 @@ class Call(NamedTuple):
         """With a cotangent for each float output, also the gradient of each float input."""
         call = self
         if cotangents:
-            call = self.map(lambda x: x.detach().requires_grad_(is_real(x) and x.itemsize > 1))
+            call = self.map(lambda x: x.detach().requires_grad_(is_float(x) and x.itemsize > 1))
         with torch.set_grad_enabled(bool(cotangents)):
             results = _named_outputs(fn(*call.args, **call.kwargs), mechanism)
             rows = mechanism.judged_rows and mechanism.judged_rows(*call.args, **call.kwargs)
@@ -93,7 +93,7 @@ class Call(NamedTuple):
         fn: Callable[..., Any],
         mechanism: Mechanism,
         cotangents: Mapping[str, Tensor] | None = None,
-        cast: Callable[[Any], Any] = widen,
+        cast: Callable[[Any], Any] = to_float64,
     ) -> dict[str, Tensor]:
         args, kwargs = tree_map(cast, (self.args, self.kwargs))
         return Call(args, kwargs, self.names).run(fn, mechanism, tree_map(cast, cotangents))

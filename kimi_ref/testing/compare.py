@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from kimi_ref.errors import InputError
-from kimi_ref.testing.budget import Budget
-from kimi_ref.testing.calls import GRADIENT, Call, KernelMismatch, is_real
-from kimi_ref.testing.margins import given_choice
+from kimi_ref.testing.calls import GRADIENT, Call, KernelMismatch, is_float
+from kimi_ref.testing.margins import with_kernels_choice
 from kimi_ref.testing.mechanisms import as_mechanism
 from kimi_ref.testing.mechanisms.base import Mechanism
+from kimi_ref.testing.tolerance import Tolerance
 
 
 def assert_close(
@@ -41,15 +41,16 @@ def assert_close(
     if backward and not callable(actual):
         raise InputError("backward: needs the kernel itself, not its results")
     kernel = actual if callable(actual) else lambda *_, **__: actual
-    if blind := judge(kernel, as_mechanism(golden, ignore), args, kwargs, backward, tf32):
+    unchecked = check_call(kernel, as_mechanism(golden, ignore), args, kwargs, backward, tf32)
+    if unchecked:
         raise KernelMismatch(
-            f"inconclusive: on these inputs round-off could hide all of {blind[0]}, so zeros "
+            f"inconclusive: on these inputs round-off could hide all of {unchecked[0]}, so zeros "
             "would pass too. Use inputs of an ordinary size, or a wider dtype.",
-            blind[0],
+            unchecked[0],
         )
 
 
-def judge(
+def check_call(
     kernel: Callable[..., Any],
     mechanism: Mechanism,
     args: tuple[Any, ...],
@@ -57,21 +58,21 @@ def judge(
     backward: bool,
     tf32: bool,
 ) -> list[str]:
-    """Raises on a mismatch. Returns the outputs about which these inputs say nothing."""
+    """Raises on a mismatch. Returns the outputs for which even zeros would have passed."""
     __tracebackhide__ = True
     if mechanism.outputs[0] in mechanism.ignored:
         raise InputError(f"ignore: {mechanism.outputs[0]} is the result that must be judged")
     call = Call(args, kwargs, _argument_names(mechanism.golden, len(args)))
     pristine = call.map(lambda x: x.detach().cpu().clone(memory_format=torch.contiguous_format))
     with torch.device("cpu"):
-        budget = Budget(mechanism, pristine, backward, tf32)
-    results = _run_kernel(kernel, mechanism, call, budget.cotangents)
-    _check_shapes(results, budget.expected)
+        tolerance = Tolerance(mechanism, pristine, backward, tf32)
+    results = _run_kernel(kernel, mechanism, call, tolerance.cotangents)
+    _check_shapes(results, tolerance.expected)
     with torch.device("cpu"):
         if "chosen" in mechanism.outputs:
-            mechanism = given_choice(mechanism, pristine, results["chosen"].long(), tf32)
-            budget = Budget(mechanism, pristine, backward, tf32)
-        return _check_values(results, budget)
+            mechanism = with_kernels_choice(mechanism, pristine, results["chosen"].long(), tf32)
+            tolerance = Tolerance(mechanism, pristine, backward, tf32)
+        return _check_values(results, tolerance)
 
 
 def _argument_names(golden: Callable[..., Any], count: int) -> tuple[str, ...]:
@@ -122,24 +123,24 @@ def _check_shapes(results: dict[str, Tensor], expected: dict[str, Tensor]) -> No
             raise KernelMismatch(
                 f"{name} has shape {list(actual.shape)}, not {list(x.shape)}", name
             )
-        if is_real(actual) != is_real(x) or actual.is_complex():
-            kind = "floats" if is_real(x) else "integers"
+        if is_float(actual) != is_float(x) or actual.is_complex():
+            kind = "floats" if is_float(x) else "integers"
             raise KernelMismatch(f"{name} is {actual.dtype}, but should hold {kind}", name)
 
 
-def _check_values(results: dict[str, Tensor], budget: Budget) -> list[str]:
+def _check_values(results: dict[str, Tensor], tolerance: Tolerance) -> list[str]:
     __tracebackhide__ = True
-    for name, x in budget.expected.items():
-        if not is_real(x) and (differs := results[name] != x).any():
+    for name, x in tolerance.expected.items():
+        if not is_float(x) and (differs := results[name] != x).any():
             at = tuple(differs.nonzero()[0].tolist())
             message = f"{name}{list(at)} is {results[name][at].item()}, not {x[at].item()}"
             raise KernelMismatch(message, name, at)
-    errors = {name: budget.distance(name, x) for name, x in results.items() if is_real(x)}
-    for runs, allowed in enumerate(budget.growing(results)):
+    errors = {name: tolerance.distance(name, x) for name, x in results.items() if is_float(x)}
+    for runs, allowed in enumerate(tolerance.budgets(results)):
         shares = {name: errors[name] / limit for name, limit in allowed.items()}
         wrong = [name for name, share in shares.items() if not (share <= 1).all()]
         if not wrong:
-            zeros = {name: budget.distance(name, torch.zeros(())) for name in allowed}
+            zeros = {name: tolerance.distance(name, torch.zeros(())) for name in allowed}
             return [
                 name
                 for name, error in zeros.items()
@@ -148,14 +149,17 @@ def _check_values(results: dict[str, Tensor], budget: Budget) -> list[str]:
         worst = shares[wrong[0]].max()
         if worst.isinf() or (runs >= 8 and worst > 8):  # no further run will explain that
             break
-    raise _mismatch(wrong[0], results[wrong[0]], allowed[wrong[0]], budget)
+    raise _mismatch(wrong[0], results[wrong[0]], allowed[wrong[0]], tolerance)
 
 
-def _mismatch(name: str, actual: Tensor, allowed: Tensor, budget: Budget) -> KernelMismatch:
-    errors = budget.distance(name, actual)
+def _mismatch(name: str, actual: Tensor, allowed: Tensor, tolerance: Tolerance) -> KernelMismatch:
+    errors = tolerance.distance(name, actual)
     over = ~(errors <= allowed)
     row = tuple(over.nonzero()[0].tolist())
-    got, expected = budget.rows(actual)[row].double(), budget.rows(budget.expected[name])[row]
+    got, expected = (
+        tolerance.rows(actual)[row].double(),
+        tolerance.rows(tolerance.expected[name])[row],
+    )
     if not got.isfinite().all():
         what = "is not finite"
     elif norm := float(expected.norm()):

@@ -79,7 +79,7 @@ def _pinned(name: str, pin: Any, usual: Sequence[Any]) -> Sequence[Any]:
     return values
 
 
-def pools(
+def values_to_draw(
     mechanism: str, dtype: torch.dtype, device: str | torch.device, pins: Mapping[str, Any]
 ) -> dict[str, Sequence[Any]]:
     """The values to draw each choice from, simplest first."""
@@ -104,6 +104,6 @@ def cases(
 ) -> st.SearchStrategy[KernelCase]:
     """Inputs of a mechanism. Each of its `choices` can be pinned to a value, or restricted to a
     list or a range."""
-    drawn = pools(mechanism, dtype, device, pins)
+    drawn = values_to_draw(mechanism, dtype, device, pins)
     values = st.tuples(*map(st.sampled_from, drawn.values())).map(partial(zip, drawn))
     return values.map(lambda pairs: KernelCase(mechanism, dtype, device, dict(pairs)))

@@ -1,4 +1,8 @@
-"""A choice of experts or of keys is judged by margin, and what follows from it as it was made."""
+"""Checking a kernel that chooses experts or keys.
+
+Its choice may differ from the golden one where the scores are within round-off of a tie. Its other
+results, such as the experts' weights, are then checked for the choice that it made.
+"""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -8,16 +12,16 @@ import torch
 from torch import Tensor
 
 from kimi_ref.config import MoEConfig
-from kimi_ref.testing.budget import Budget
 from kimi_ref.testing.calls import Call, KernelMismatch
 from kimi_ref.testing.mechanisms.base import Mechanism
+from kimi_ref.testing.tolerance import Tolerance
 from kimi_ref.text.indexer import index_scores, selection_mask
 from kimi_ref.text.moe import expert_weights, group_scores, route, router_scores
 
 
-def given_choice(mechanism: Mechanism, call: Call, chosen: Tensor, tf32: bool) -> Mechanism:
+def with_kernels_choice(mechanism: Mechanism, call: Call, chosen: Tensor, tf32: bool) -> Mechanism:
     """The mechanism that makes this choice, if round-off could have led the golden one to it."""
-    given = _given_experts if mechanism.golden is route else _given_keys
+    given = _with_chosen_experts if mechanism.golden is route else _with_chosen_keys
     return replace(mechanism, golden=given(mechanism, call, chosen, tf32))
 
 
@@ -30,11 +34,14 @@ def _refuse(wrong: Tensor, chosen: Tensor, reason: str) -> None:
 
 
 def _check_margins(
-    budget: Budget, could_choose: Callable[[Tensor, Tensor], Tensor], chosen: Tensor, right: Tensor
+    tolerance: Tolerance,
+    could_choose: Callable[[Tensor, Tensor], Tensor],
+    chosen: Tensor,
+    right: Tensor,
 ) -> None:
-    """`budget` is that of the scores, and `could_choose` takes their lower and upper bounds."""
-    scores = budget.expected["out"]
-    for margins in budget.growing({}):
+    """`tolerance` is that of the scores, and `could_choose` takes their lower and upper bounds."""
+    scores = tolerance.expected["out"]
+    for margins in tolerance.budgets({}):
         if (legitimate := could_choose(scores - margins["out"], scores + margins["out"])).all():
             return
     row = tuple((~legitimate).nonzero()[0].tolist())
@@ -66,7 +73,7 @@ def _could_choose(low: Tensor, high: Tensor, chosen: Tensor, c: MoEConfig) -> Te
     return possible
 
 
-def _given_experts(router: Mechanism, call: Call, chosen: Tensor, tf32: bool) -> Callable:
+def _with_chosen_experts(router: Mechanism, call: Call, chosen: Tensor, tf32: bool) -> Callable:
     c: MoEConfig = call.arguments()["config"]
     ordered = chosen.sort().values
     invalid = (ordered[:, 0] < 0) | (ordered[:, -1] >= c.experts) | (ordered.diff() == 0).any(1)
@@ -80,7 +87,7 @@ def _given_experts(router: Mechanism, call: Call, chosen: Tensor, tf32: bool) ->
         return chosen, expert_weights(unbiased, chosen, c.renormalize, c.routed_scale)
 
     _check_margins(
-        Budget(Mechanism(golden=biased, each_element=True), call, tf32=tf32),
+        Tolerance(Mechanism(golden=biased, each_element=True), call, tf32=tf32),
         lambda low, high: _could_choose(low, high, chosen, c),
         chosen,
         call.run_in_float64(router.golden, router)["chosen"],
@@ -88,7 +95,7 @@ def _given_experts(router: Mechanism, call: Call, chosen: Tensor, tf32: bool) ->
     return weigh
 
 
-def _given_keys(indexer: Mechanism, call: Call, chosen: Tensor, tf32: bool) -> Callable:
+def _with_chosen_keys(indexer: Mechanism, call: Call, chosen: Tensor, tf32: bool) -> Callable:
     mask: Tensor = call.arguments()["mask"]
     keys, right = mask.shape[-1], call.run_in_float64(indexer.golden, indexer)["chosen"]
     _refuse(((chosen < -1) | (chosen >= keys)).any(-1), chosen, f"but there are {keys} keys")
@@ -104,6 +111,6 @@ def _given_keys(indexer: Mechanism, call: Call, chosen: Tensor, tf32: bool) -> C
         rival = low.masked_fill(kept | ~mask, -torch.inf).amax(-1)
         return high.masked_fill(~kept, torch.inf).amin(-1) >= rival
 
-    budget = Budget(Mechanism(golden=scores, each_element=True), call, tf32=tf32)
-    _check_margins(budget, could_choose, chosen, right)
+    tolerance = Tolerance(Mechanism(golden=scores, each_element=True), call, tf32=tf32)
+    _check_margins(tolerance, could_choose, chosen, right)
     return lambda *args, **kwargs: chosen

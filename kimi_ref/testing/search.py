@@ -11,12 +11,13 @@ import torch
 
 from kimi_ref.errors import InputError
 from kimi_ref.testing.calls import KernelMismatch
-from kimi_ref.testing.compare import judge
-from kimi_ref.testing.kernel_cases import KernelCase, pools
+from kimi_ref.testing.compare import check_call
+from kimi_ref.testing.kernel_cases import KernelCase, values_to_draw
 from kimi_ref.testing.mechanisms import as_mechanism
 
-Pools = Mapping[str, Sequence[Any]]
-SCANNED = 130  # of a choice's simplest values are each tried, and of the others a few
+Values = Mapping[str, Sequence[Any]]
+# Shrinking tries each of a choice's first 130 values, then about 16 of the rest.
+SCANNED = 130
 
 
 def check_kernel(
@@ -47,16 +48,16 @@ def check_kernel(
         raise InputError(f"kernel: expected a function, got {kernel!r}")
     if examples < 1:
         raise InputError(f"examples: expected at least 1, got {examples}")
-    drawn, golden = pools(mechanism, dtype, device, pins), as_mechanism(mechanism, ignore)
+    drawn, golden = values_to_draw(mechanism, dtype, device, pins), as_mechanism(mechanism, ignore)
     passed: dict[str, KernelCase] = {}
-    blind: list[list[str]] = []
+    unchecked: list[list[str]] = []  # for each case, the outputs where zeros would pass too
     failures: list[KernelMismatch] = []
 
     def fails(case: KernelCase) -> bool:
         if str(case) in passed:
             return False
         try:
-            blind.append(judge(kernel, golden, case.args, {}, backward, tf32))
+            unchecked.append(check_call(kernel, golden, case.args, {}, backward, tf32))
         except KernelMismatch as mismatch:
             mismatch.case = case
             failures.append(mismatch)
@@ -66,28 +67,30 @@ def check_kernel(
 
     random = Random(seed)
     for _ in range(examples):
-        values = {name: random.choice(pool) for name, pool in drawn.items()}
-        if fails(case := KernelCase(mechanism, dtype, device, values)):
+        picked = {name: random.choice(values) for name, values in drawn.items()}
+        if fails(case := KernelCase(mechanism, dtype, device, picked)):
             with suppress(torch.AcceleratorError):  # after an illegal access, a GPU takes no work
                 _shrink(case, drawn, fails)
             options = {"backward": backward, "tf32": tf32, "ignore": sorted(golden.ignored)}
-            raise _with_replay(failures[-1], options)
-    if all(blind):
+            raise _with_reproduction(failures[-1], options)
+    if all(unchecked):
+        name = unchecked[0][0]
         raise KernelMismatch(
-            f"inconclusive: with these pins, round-off in {dtype} could hide all of {blind[0][0]}."
+            f"inconclusive: with these pins, round-off in {dtype} could hide all of {name}."
         )
     return list(passed.values())
 
 
-def _shrink(case: KernelCase, drawn: Pools, fails: Callable[[KernelCase], bool]) -> None:
+def _shrink(case: KernelCase, drawn: Values, fails: Callable[[KernelCase], bool]) -> None:
     """Simplify one choice at a time until none can be. The last case to fail is the smallest.
 
-    Hypothesis's own shrinker meets far more failing cases, and each of those costs a full budget.
+    Hypothesis's own shrinker meets far more failing cases, which are the slow ones to check.
     """
     simplest = {name: values[0] for name, values in drawn.items()}
-    # Most faults hang on one choice, and small cases are quick to try.
-    leaps = [simplest, *(simplest | {name: case.choices[name]} for name in reversed(simplest))]
-    case = next(filter(fails, (replace(case, choices=leap) for leap in leaps)), case)
+    # Most faults depend on one choice, so first try each choice with all the others at their
+    # simplest. Such cases are small and quick.
+    shortcuts = [simplest, *(simplest | {name: case.choices[name]} for name in reversed(simplest))]
+    case = next(filter(fails, (replace(case, choices=shortcut) for shortcut in shortcuts)), case)
     # Long scans come last, when the tensors are already small.
     names = sorted(drawn.keys() - {"data"}, key=lambda name: (len(drawn[name]), name))
     before = None
@@ -97,7 +100,7 @@ def _shrink(case: KernelCase, drawn: Pools, fails: Callable[[KernelCase], bool])
             case = next(filter(fails, _simpler(case, name, drawn)), case)
 
 
-def _simpler(case: KernelCase, name: str, drawn: Pools) -> Iterator[KernelCase]:
+def _simpler(case: KernelCase, name: str, drawn: Values) -> Iterator[KernelCase]:
     values = list(takewhile(lambda value: value != case.choices[name], dict.fromkeys(drawn[name])))
     # Other sizes give other numbers, which a rare fault may need a second try to meet.
     seeds = [*drawn["data"][: 2 if len(values) < 16 else 0], case.choices["data"]]
@@ -106,7 +109,7 @@ def _simpler(case: KernelCase, name: str, drawn: Pools) -> Iterator[KernelCase]:
             yield replace(case, choices={**case.choices, name: value, "data": data})
 
 
-def _with_replay(mismatch: KernelMismatch, options: Mapping[str, Any]) -> KernelMismatch:
+def _with_reproduction(mismatch: KernelMismatch, options: Mapping[str, Any]) -> KernelMismatch:
     flags = "".join(f", {name}={value}" for name, value in options.items() if value)
     mismatch.args = (
         f"{mismatch.case.mechanism}: {mismatch}\nThe smallest failing case, whose tensors are in "

@@ -1,7 +1,7 @@
 """Kimi Delta Attention (KDA), in the notation of the Kimi Linear paper, arXiv:2510.26692.
 
 Each head has a memory S [K, V] that maps keys to values. At every token it forgets a little in
-each key channel, corrects what it holds for that token's key, and answers the query:
+each key channel, corrects what it holds for the token's key, and is read with the query:
 
     S_t = (I - beta_t k_t k_t^T) Diag(alpha_t) S_{t-1} + beta_t k_t v_t^T
     o_t = S_t^T q_t / sqrt(K)
@@ -36,15 +36,16 @@ from kimi_ref.text.layout import Layout, unpadded_layout
 def kda_step(
     S: Tensor, q: Tensor, k: Tensor, v: Tensor, alpha: Tensor, beta: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """One token. The vectors are columns, and any leading axes count batches and heads.
+    """One token. The vectors come as columns, and any leading axes count batches and heads.
 
     S [..., K, V]; q, k, alpha [..., K, 1]; v [..., V, 1]; beta [..., 1, 1]
-    -> o^T [..., 1, V] and the next S
+    -> o [..., 1, V] and the next S
     """
     K = q.shape[-2]
     S = alpha * S  # forget: Diag(alpha) S
     S = S + beta * k @ (v.mT - k.mT @ S)  # correct: (I - beta k k^T) S + beta k v^T
-    return q.mT @ S * K**-0.5, S  # answer: (S^T q)^T / sqrt(K)
+    o = q.mT @ S * K**-0.5  # read: S^T q / sqrt(K), as a row
+    return o, S
 
 
 @checks.kda

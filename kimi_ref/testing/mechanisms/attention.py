@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kimi_ref.common.attention import Visible, attention
+from kimi_ref.common.attention import ALL_QUERIES, Visible, attention
 from kimi_ref.common.rotation import rotate_pairs
 from kimi_ref.config import RopeConfig
 from kimi_ref.presets import RELEASES
@@ -65,7 +65,7 @@ def _rounded_attention(
 ) -> Tensor:
     """A fused backward pass takes each row's mean gradient from the rounded output and its
     rounded log-sum-exp, so the gradients of a row's scores no longer sum to zero."""
-    mask = visible(slice(None))
+    mask = visible(ALL_QUERIES)
     scores = q.transpose(1, 2) @ k.permute(0, 2, 3, 1) * scale
     total = scores.masked_fill(~mask[:, None], -torch.inf).logsumexp(-1).mT[..., None]
     out = attention(q, k, v, scale, mask)
@@ -106,8 +106,8 @@ def _mla(d: Draw) -> tuple[Any, ...]:
     mask, garbage = _visible_keys(d)
     keys = mask.shape[2]
     if d.sparse:  # each query keeps one key for sure, which need not be its own
-        luck = d.uniform(*mask.shape) * mask
-        mask &= (luck > 0.6) | (luck == luck.amax(-1, keepdim=True))
+        draws = d.uniform(*mask.shape) * mask
+        mask &= (draws > 0.6) | (draws == draws.amax(-1, keepdim=True))
     latent, shared_key = (d.normal(d.batch, keys, width) for width in (d.kv_rank, d.rope_dim))
     if d.repeated_key:
         latent, shared_key = (x[:, :1].expand_as(x) for x in (latent, shared_key))
@@ -166,7 +166,7 @@ MECHANISMS = {
     "mla": Mechanism(
         golden=mla,
         other_forms=(partial(mla, form=absorbed_mla),),
-        rounded=_rounded_mla,
+        with_round_off=_rounded_mla,
         build=_mla,
         choices={
             **_KEYS,
@@ -187,13 +187,13 @@ MECHANISMS = {
     ),
     "vision_attention": Mechanism(
         golden=vision_attention,
-        rounded=_rounded_items,
+        with_round_off=_rounded_items,
         build=_vision_attention,
         choices={**GRIDS, "heads": COUNTS, "head_dim": (4, 8, 12, 16, 72, 128)},
     ),
     "rope": Mechanism(
         golden=rope,
-        rounded=_with_rounded_angles,
+        with_round_off=_with_rounded_angles,
         build=_rope,
         choices={
             "tokens": FEW_TOKENS,

@@ -98,19 +98,19 @@ class RoundOff(Protocol):
 
 @dataclass(frozen=True, kw_only=True)
 class Mechanism:
-    """A golden function, and how to make its arguments. Every hook takes those arguments."""
+    """A golden function, and how to make its arguments. Its other functions take them too."""
 
     golden: Callable[..., Any]
     outputs: tuple[str, ...] = ("out",)
     choices: Mapping[str, Sequence[Any]] = field(default_factory=dict)
     build: Callable[[Draw], tuple[Any, ...]] = lambda draw: ()
-    aliases: tuple[Callable[..., Any], ...] = ()  # by which a user may also name it
-    other_forms: tuple[Callable[..., Any], ...] = ()  # whose round-off is as honest
-    # Stands in for `golden` where honest kernels round a value that it never forms.
-    # Takes a `RoundOff` first.
-    rounded: Callable[..., Any] | None = None
-    judged_rows: Callable[..., Tensor | None] | None = None  # of the first output
-    each_element: bool = False  # is a row of its own
+    aliases: tuple[Callable[..., Any], ...] = ()  # other functions that a user may name it by
+    other_forms: tuple[Callable[..., Any], ...] = ()  # their round-off is allowed too
+    # `golden` plus the round-off of values that honest kernels form and it does not, such as
+    # running sums of log-decays. It takes a `RoundOff` before the other arguments.
+    with_round_off: Callable[..., Any] | None = None
+    judged_rows: Callable[..., Tensor | None] | None = None  # a mask of the first output's rows
+    each_element: bool = False  # judge each element alone, not each row along the last axis
     differentiable: bool = True
-    logarithmic: bool = False  # so that round-off near zero is absolute
+    logarithmic: bool = False  # the results are logarithms, so their error is absolute
     ignored: frozenset[str] = frozenset()  # results that the user's kernel does not give

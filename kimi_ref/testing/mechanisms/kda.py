@@ -22,6 +22,7 @@ from kimi_ref.testing.mechanisms.base import (
     RoundOff,
 )
 from kimi_ref.text.kda import chunked_kda, kda_log_decay, l2_norm, recurrent_kda, short_conv
+from kimi_ref.text.kda_chunks import textbook_chunked_kda
 
 _SEQUENCES = {"tokens": TOKENS, "batch": COUNTS, "packed": FLAG}
 _PADDED = {"padded": (False, *FLAG)}
@@ -109,7 +110,7 @@ def _rounded_in_chunks(
         one = partial(_rounded_in_chunks, round_off, chunk_size=chunk_size)
         return each_sequence(one, (q, k, v, log_decay, beta), state, cu_seqlens)
     state = v.new_zeros(len(v), *k.shape[2:], v.shape[-1]) if state is None else state
-    outs, faint = [], 2.0**-40  # writes this weak correct nothing
+    outs, faint = [], 2.0**-40  # a beta scaled by this is too weak to correct anything
     chunks = (x.split(chunk_size, 1) for x in (q, k, v, log_decay, beta))
     for qc, kc, vc, gc, bc in zip(*chunks, strict=True):
         total = gc.cumsum(1)
@@ -171,9 +172,9 @@ MECHANISMS = {
     "kda": Mechanism(
         golden=chunked_kda,
         outputs=("out", "state"),
-        aliases=(recurrent_kda,),
+        aliases=(recurrent_kda, textbook_chunked_kda),
         other_forms=(lambda *args, chunk_size=None, **kwargs: recurrent_kda(*args, **kwargs),),
-        rounded=_rounded_in_chunks,
+        with_round_off=_rounded_in_chunks,
         build=_kda,
         choices={**_CORE, **_PADDED, "max_decay": (0.0, 0.05, 1.0, 5.0, 80.0)},
     ),
@@ -181,7 +182,7 @@ MECHANISMS = {
         golden=kda_fused,
         outputs=("out", "state"),
         other_forms=(partial(kda_fused, core=recurrent_kda),),
-        rounded=_fused_in_chunks,
+        with_round_off=_fused_in_chunks,
         build=_kda_fused,
         choices={**_CORE, **_BOUNDS},
     ),

@@ -43,7 +43,7 @@ def _router(d: Draw) -> tuple[Any, ...]:
         top_groups=top_groups,
     )
     weight, bias = d.matrix(d.experts, d.width), d.uniform(d.experts, low=-0.15, high=0.15)
-    if d.tie_gap is not None:  # experts come in twins that only this much bias tells apart
+    if d.tie_gap is not None:  # experts come in pairs that only this much bias tells apart
         twin = d.uniform(d.experts).argsort() // 2
         weight, bias = weight[twin], bias[twin] + d.tie_gap * d.uniform(d.experts)
     x = d.normal(d.tokens, d.width, times=d.amplitude)

@@ -119,7 +119,7 @@ def _projector(d: Draw) -> tuple[Any, ...]:
 MECHANISMS = {
     "rope2d": Mechanism(
         golden=rope2d,
-        rounded=_with_rounded_angles,
+        with_round_off=_with_rounded_angles,
         build=_rope2d,
         choices={
             **GRIDS,

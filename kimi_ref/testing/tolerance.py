@@ -1,9 +1,9 @@
-"""How far honest round-off can move each row of a function's results.
+"""How far honest round-off can move each row of a function's results: that row's budget.
 
-Two kinds of run show it. The golden function in the kernel's precision gives what its own
-arithmetic costs. The golden function in float64, on inputs moved by a rounding, gives what any
-other order of arithmetic may cost: a row in which large terms cancel gets room that the others
-do not.
+Two kinds of run show it. The golden function in the kernel's precision shows what its own
+arithmetic costs. The golden function in float64, on inputs that are each perturbed by about one
+rounding, shows what another order of arithmetic may cost. A row in which large terms cancel is
+sensitive to that, and so gets a larger budget than the others.
 """
 
 from collections.abc import Iterator
@@ -21,10 +21,10 @@ from torch.utils._pytree import tree_leaves
 from kimi_ref.common.precision import wide
 from kimi_ref.errors import InputError
 from kimi_ref.parity.rounding import MULTIPLE, rounding
-from kimi_ref.testing.calls import GRADIENT, Call, is_real, widen
+from kimi_ref.testing.calls import GRADIENT, Call, is_float, to_float64
 from kimi_ref.testing.mechanisms.base import Mechanism, RoundOff
 
-PROBES = 32  # runs on moved inputs, before a row is declared wrong
+PERTURBED_RUNS = 32  # the most that are tried before a row is declared wrong
 TF32_EPS = 2.0**-10
 _SATURATING = (torch.tanh, Tensor.tanh, torch.sigmoid, Tensor.sigmoid, F.softplus, F.silu)
 
@@ -34,8 +34,11 @@ def _underflow(dtype: torch.dtype) -> float:
     return torch.finfo(dtype).tiny / (64 if dtype == torch.float16 else 1)
 
 
-class _CoarseSlopes(TorchFunctionMode):
-    """A slope such as 1 - tanh^2 errs by a rounding of 1, however small saturation makes it."""
+class _RoundedDerivatives(TorchFunctionMode):
+    """Adds the round-off of a derivative such as 1 - tanh^2.
+
+    It is computed as a difference from 1, so it errs by a rounding of 1 even where it is tiny.
+    """
 
     def __init__(self, round_off: RoundOff) -> None:
         super().__init__()
@@ -49,8 +52,11 @@ class _CoarseSlopes(TorchFunctionMode):
 
 
 @dataclass
-class Budget:
-    """`call` holds the kernel's own inputs, on the CPU."""
+class Tolerance:
+    """The expected results of one call, and their budgets.
+
+    `call` holds the kernel's own inputs, on the CPU.
+    """
 
     mechanism: Mechanism
     call: Call
@@ -59,22 +65,24 @@ class Budget:
 
     def __post_init__(self) -> None:
         self.generator = torch.Generator().manual_seed(0)
-        self.honest = self.call.run(self.mechanism.golden, self.mechanism)
+        self.in_precision = self.call.run(self.mechanism.golden, self.mechanism)
         self.cotangents = None
         if self.backward:
             self.cotangents = {
                 name: torch.randn(x.shape, generator=self.generator, device="cpu").to(x.dtype)
-                for name, x in self.honest.items()
-                if is_real(x)
+                for name, x in self.in_precision.items()
+                if is_float(x)
             }
             if not (self.cotangents and self.mechanism.differentiable):
                 raise InputError("backward: this function has no gradient")
-            self.honest = self.call.run(self.mechanism.golden, self.mechanism, self.cotangents)
+            self.in_precision = self.call.run(
+                self.mechanism.golden, self.mechanism, self.cotangents
+            )
         self.expected = self.call.run_in_float64(
             self.mechanism.golden, self.mechanism, self.cotangents
         )
         for name, x in self.expected.items():
-            if is_real(x) and not x.isfinite().all():
+            if is_float(x) and not x.isfinite().all():
                 raise InputError(f"{name}: the golden function is not finite on these inputs")
 
     @cached_property
@@ -82,7 +90,7 @@ class Budget:
         """The dtype that the call asks for, or else its narrowest float."""
         leaves = tree_leaves((self.call.args, self.call.kwargs))
         asked = [x for x in leaves if isinstance(x, torch.dtype) and x.is_floating_point]
-        held = [x.dtype for x in leaves if is_real(x) and x.dtype.itemsize > 1]
+        held = [x.dtype for x in leaves if is_float(x) and x.dtype.itemsize > 1]
         return max(asked or held or [torch.float32], key=rounding)
 
     def rows(self, x: Tensor) -> Tensor:
@@ -93,15 +101,18 @@ class Budget:
         error = self.rows(x.double() - self.expected[name]).norm(dim=-1)
         return error.nan_to_num(torch.inf, torch.inf)
 
-    def growing(self, results: dict[str, Tensor]) -> Iterator[dict[str, Tensor]]:
-        """Each row's allowed L2 error, after ever more honest runs. It never falls, so a result
-        that fits one of these fits the last. Of the kernel's `results`, only the dtypes count."""
-        norms = {n: self.rows(x).norm(dim=-1) for n, x in self.expected.items() if is_real(x)}
+    def budgets(self, results: dict[str, Tensor]) -> Iterator[dict[str, Tensor]]:
+        """Each row's allowed L2 error, after one honest run, then after two, and so on.
+
+        A budget never shrinks, so the caller can stop at the first that the kernel fits. Of the
+        kernel's `results`, only the dtypes are read.
+        """
+        norms = {n: self.rows(x).norm(dim=-1) for n, x in self.expected.items() if is_float(x)}
         norms = {name: norm for name, norm in norms.items() if norm.numel()}
         floors = {name: self._floor(name, norms) for name in norms}
         for name in norms.keys() & results.keys():
             # What the golden function leaves in float32, a kernel may round to its own precision.
-            if self.honest[name].dtype != results[name].dtype == self.precision:
+            if self.in_precision[name].dtype != results[name].dtype == self.precision:
                 floors[name] += torch.finfo(self.precision).eps / 2 * norms[name]
         worst = {name: torch.zeros_like(norm) for name, norm in norms.items()}
         for run, pooled in self._honest_runs():
@@ -117,7 +128,7 @@ class Budget:
         return TF32_EPS if self.tf32 and dtype == torch.float32 else rounding(dtype)
 
     def _floor(self, name: str, norms: dict[str, Tensor]) -> Tensor:
-        dtype, size = self.honest[name].dtype, norms[name]
+        dtype, size = self.in_precision[name].dtype, norms[name]
         root_width = self.rows(self.expected[name]).shape[-1] ** 0.5
         if name.startswith(GRADIENT):
             # Where a gradient cancels to zero, kernels leave round-off of the others' size.
@@ -129,16 +140,18 @@ class Budget:
         return self._rounding(dtype) * size + underflow * root_width
 
     def _honest_runs(self) -> Iterator[tuple[dict[str, Tensor], bool]]:
-        """Each run's results, and whether its worst row speaks for the others."""
-        yield self.honest, True
-        moved = self.mechanism.golden
-        if self.mechanism.rounded:
-            moved = partial(self.mechanism.rounded, self._round_off)
-        for probe in range(PROBES):
-            with _CoarseSlopes(self._round_off) if self.backward else nullcontext():
-                run = self.call.run_in_float64(moved, self.mechanism, self.cotangents, self._move)
+        """Each run's results, and whether to allow every row the error of its worst one."""
+        yield self.in_precision, True
+        golden = self.mechanism.golden
+        if self.mechanism.with_round_off:
+            golden = partial(self.mechanism.with_round_off, self._round_off)
+        for number in range(PERTURBED_RUNS):
+            with _RoundedDerivatives(self._round_off) if self.backward else nullcontext():
+                run = self.call.run_in_float64(
+                    golden, self.mechanism, self.cotangents, self._perturb
+                )
             yield run, False
-            for form in () if probe else self.mechanism.other_forms:
+            for form in () if number else self.mechanism.other_forms:
                 yield self.call.run(form, self.mechanism, self.cotangents), True
 
     def _round_off(self, x: Tensor, upcast: bool = False) -> Tensor:
@@ -148,9 +161,9 @@ class Budget:
     def _noise(self, x: Tensor, eps: float) -> Tensor:
         return x * torch.empty_like(x).uniform_(-eps, eps, generator=self.generator)
 
-    def _move(self, leaf: Any) -> Any:
-        if not is_real(leaf):
-            return widen(leaf)
+    def _perturb(self, leaf: Any) -> Any:
+        if not is_float(leaf):
+            return to_float64(leaf)
         eps = min(self._rounding(leaf.dtype), self._rounding(self.precision))
         x = leaf.double()
         return x + self._noise(x, eps).nan_to_num(0, 0, 0)
