@@ -58,7 +58,9 @@ def test_short_and_whole_calls_fill_the_cache_to_its_last_slot(release):
     assert_decodes_like_golden(small_model(release), 5, [2, 5, 1, 5, 4])
 
 
-@pytest.mark.parametrize("options", [{"absorbed_mla": True}, {"on_demand": True}])
+@pytest.mark.parametrize(
+    "options", [{"absorbed_mla": True}, {"on_demand": True}, {"definitions": True}]
+)
 def test_other_ways_to_load_decode_alike(options):
     assert_decodes_like_golden(small_model("kimi-k3.1", **options), 1, [1] * 14, spare=3)
 

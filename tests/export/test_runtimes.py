@@ -57,6 +57,15 @@ def test_a_chunk_of_one_token_passes(k31, format, tmp_path):
         assert_passes(check(k31, tmp_path / "export", backend=runtime, examples=0))
 
 
+@pytest.mark.parametrize("definitions", [False, True])
+def test_attention_across_items_is_exported_from_either_form(definitions, tmp_path):
+    needs("onnx")
+    model = small_model("kimi-k2.5", attend_across_items=True, definitions=definitions)
+    export(model, tmp_path / "export", "onnx", only="vision")
+    three_items = Shape(tokens=0, grids=[(1, 2, 2), (2, 2, 4), (1, 4, 2)])
+    assert_passes(check(model, tmp_path / "export", cases=[three_items]))
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("precision", ["float64", "bfloat16", "float16"])
 def test_a_pt2_passes_in_other_precisions(k31, precision):
