@@ -48,7 +48,7 @@ def test_another_package_registers_a_backend_and_its_suffix(ports):
         ("absent-port", "pip install kimi-ref-absent-runtime$"),
         ("broken", "cannot load kimi_ref_absent_module"),
         ("not-a-backend", "not a subclass"),
-        ("llamacpp", "has no kimi-k2, only"),
+        ("mlx", "has no kimi-k2, only"),
         ("vlm", "neither a file, a folder nor one of transformers"),
     ],
 )

@@ -18,16 +18,16 @@ from einops import rearrange
 from torch import Tensor
 
 from kimi_ref.backends.base import Backend, Capabilities, Options
-from kimi_ref.backends.deviation import Deviation, embedded_pads
 from kimi_ref.backends.engine_inputs import plan_steps
 from kimi_ref.backends.llamacpp import worker
+from kimi_ref.backends.llamacpp.deviations import DEVIATIONS, TOWER_REPAIRS, repair_tower
 from kimi_ref.backends.llamacpp.layout import in_tower, is_experts
 from kimi_ref.backends.llamacpp.reader import GgufWeights, find_files
 from kimi_ref.backends.llamacpp.taps import TEXT_TAPS, TOWER_TAPS, text_taps, tower_taps
 from kimi_ref.backends.llamacpp.writer import write_gguf
 from kimi_ref.errors import InputError
 from kimi_ref.model import Kimi
-from kimi_ref.vision.geometry import checked_grids
+from kimi_ref.vision.geometry import checked_grids, token_counts
 
 __all__ = ["write_gguf"]
 
@@ -39,36 +39,26 @@ class LlamaCpp(Backend):
     name = "llamacpp"
     packages = ("llama-cpp-python", "gguf")
     suffixes = (".gguf",)
-    releases = ("kimi-linear", "kimi-k3", "kimi-k3.1")
-    deviations = (
-        embedded_pads("kimi-k3", "kimi-k3.1"),
-        Deviation(
-            "l2-eps",
-            releases,
-            "KDA's L2 norm uses `rms_norm_eps`, not 1e-6",
-            lambda config: {"l2_eps": config.text.norm_eps},
-        ),
-        Deviation(
-            "latent-eps",
-            releases,
-            "MLA's latent norms use `rms_norm_eps`, not 1e-6",
-            lambda config: {"latent_eps": config.text.norm_eps},
-        ),
-    )
+    releases = ("kimi-vl", "kimi-k2", "kimi-k2.5", "kimi-linear", "kimi-k3", "kimi-k3.1")
+    deviations = DEVIATIONS
 
     def __init__(
         self, model: Kimi, artifact: Path | None = None, options: Options | None = None
     ) -> None:
         super().__init__(model, artifact, options)
+        self._scratch = TemporaryDirectory(prefix="kimi-ref-")
         if artifact is None:
             if (precision := self.options.precision or "float32") not in _FLOAT_TYPES:
                 raise InputError(f"precision: llamacpp runs in {', '.join(_FLOAT_TYPES)}")
-            self._scratch = TemporaryDirectory(prefix="kimi-ref-")
             artifact = Path(self._scratch.name) / "gguf"
             write_gguf(model, artifact, _FLOAT_TYPES[precision])
         shards, self._tower = find_files(artifact, vision=bool(model.config.vision))
         self._file = shards[0]
         self._weights = GgufWeights(model, shards, self._tower)
+        repairs = TOWER_REPAIRS.intersection(self.options.corrections)
+        if self._tower and self._weights.projector == "kimivl" and repairs:
+            given, self._tower = self._tower, Path(self._scratch.name) / "repaired.gguf"
+            repair_tower(given, self._tower, model.config, repairs)
         self.capabilities = Capabilities(images=bool(self._tower), steps=True, chunks=True)
         self.precision, self.declare = _arithmetic(self._weights.matrix_types())
 
@@ -83,12 +73,16 @@ class LlamaCpp(Backend):
         steps = plan_steps(self.name, self.model, inputs)
         arrays: dict[str, Tensor] = {}
         taps: dict[str, Tensor] = {}
+        request: dict[str, Any] = {"image_tokens": [], "spans": []}
         if "pixel_values" in inputs:
             # llama.cpp takes 8-bit pictures, so the golden model is given those too.
             levels = ((inputs["pixel_values"].float() + 1) * 127.5).round().clamp(0, 255)
             arrays = self._pictures(levels.byte(), inputs["grid_thws"])
             taps["pixel_values"] = levels / 127.5 - 1
-        request: dict[str, Any] = {"images": len(arrays), "spans": []}
+            assert self.model.config.vision
+            request["image_tokens"] = list(
+                token_counts(inputs["grid_thws"], self.model.config.vision)
+            )
         if steps:
             if len(ids := inputs["input_ids"]) != 1:
                 raise InputError(f"input_ids: llamacpp runs one sequence, not {len(ids)}")
@@ -115,12 +109,15 @@ class LlamaCpp(Backend):
     def _evaluate(
         self, request: dict[str, Any], arrays: Mapping[str, Tensor]
     ) -> list[dict[str, list[Tensor]]]:
+        text = self.model.config.text
+        yarn = "yarn-betas" in self.options.corrections and text.mla.rope and text.mla.rope.yarn
         request = request | {
+            "yarn_betas": [yarn.beta_fast, yarn.beta_slow] if yarn else None,
             "model": str(self._file),
             "tower": str(self._tower),
             "threads": torch.get_num_threads(),
             "tower_taps": list(TOWER_TAPS),
-            "text_taps": list(TEXT_TAPS),
+            "text_taps": [tap for tap in TEXT_TAPS if tap != worker.MLA_OUTPUT or not text.kda],
         }
         with TemporaryDirectory(prefix="kimi-ref-") as scratch:
             folder = Path(scratch)

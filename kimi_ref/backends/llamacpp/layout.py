@@ -6,7 +6,7 @@ import torch
 from einops import rearrange
 from torch import Tensor
 
-from kimi_ref.config import Config
+from kimi_ref.config import Config, TextConfig
 from kimi_ref.errors import InputError
 from kimi_ref.weights.names import parameter_of
 
@@ -16,13 +16,20 @@ _WHOLE_MODEL = {
     "model.output_attn_res_proj.weight": "output_res_score.weight",
     "model.norm.weight": "output_norm.weight",
     "lm_head.weight": "output.weight",
-    "vision_tower.patch_embed.proj.weight": "v.patch_embd.weight",
-    "vision_tower.patch_embed.pos_emb.weight": "v.position_embd.weight",
-    "vision_tower.encoder.final_layernorm.weight": "v.post_ln.weight",
-    "mm_projector.proj.0.weight": "mm.1.weight",
-    "mm_projector.proj.2.weight": "mm.2.weight",
-    "mm_projector.post_norm.weight": "mm.post_norm.weight",
 }
+_TOWER = {
+    "vision_tower.patch_embed.proj": "v.patch_embd",
+    "vision_tower.patch_embed.pos_emb": "v.position_embd",
+    "vision_tower.encoder.final_layernorm": "v.post_ln",
+    "mm_projector.pre_norm": "mm.input_norm",
+    "mm_projector.proj.0": "mm.1",
+    "mm_projector.proj.2": "mm.2",
+    "mm_projector.post_norm": "mm.post_norm",
+    "multi_modal_projector.pre_norm": "mm.input_norm",
+    "multi_modal_projector.linear_1": "mm.1",
+    "multi_modal_projector.linear_2": "mm.2",
+}
+POSITION_TABLE = "v.position_embd.weight"
 _VISION_BLOCK = {
     "norm0": "ln1",
     "wqkv": "attn_qkv",
@@ -66,17 +73,36 @@ _IN_LAYER = re.compile(r"model\.layers\.(\d+)\.(?:self_attn\.|mlp\.|block_sparse
 _IN_BLOCK = re.compile(r"vision_tower\.encoder\.blocks\.(\d+)\.(.+)\.(\w+)")
 
 
-def architecture(config: Config) -> str:
-    """llama.cpp's name for this model. Refuses what its graphs have no place for."""
-    text, vision = config.text, config.vision
-    if not (text.kda and text.moe):
-        raise InputError("llamacpp: this backend runs only kimi-linear, kimi-k3 and kimi-k3.1")
+def _require(needs: dict[str, object]) -> None:
+    if unmet := [need for need, met in needs.items() if not met]:
+        raise InputError(f"llamacpp: llama.cpp needs {'; '.join(unmet)}")
+
+
+def _needs_of_deepseek2(text: TextConfig) -> dict[str, object]:
+    mla, yarn = text.mla, text.mla.rope and text.mla.rope.yarn
+    return {
+        "RoPE in a model without KDA": mla.rope,
+        "a shared expert": text.moe and text.moe.shared_experts,
+        "no query latent in a model of 26 or 27 layers, which it takes for DeepSeek-V2-Lite": not (
+            mla.q_rank and text.layers in (26, 27)
+        ),
+        "YaRN's mscale to equal mscale_all_dim": not yarn or yarn.mscale == yarn.mscale_all_dim,
+        "KDA layers in a model with any of K3's additions": not (
+            text.gating.kind == "situ"
+            or mla.output_gate
+            or text.block_size
+            or text.indexer
+            or (text.moe and text.moe.latent_width)
+        ),
+    }
+
+
+def _needs_of_hybrids(text: TextConfig) -> dict[str, object]:
+    assert text.kda and text.moe
     k3 = text.gating.kind == "situ"
-    needs = {
+    return {
         "as many KDA heads as MLA heads": text.kda.heads == text.mla.heads,
         "MLA without RoPE": text.mla.rope is None,
-        "all dense layers before the first MoE layer": text.moe_layers
-        == tuple(range(text.layers - len(text.moe_layers), text.layers)),
         "KDA's full-rank gate with SiTU, and the low-rank one without": k3
         == text.kda.full_rank_gate,
         "Kimi-Linear to have a shared expert": k3 or text.moe.shared_experts,
@@ -92,18 +118,45 @@ def architecture(config: Config) -> str:
         "a query latent and an indexer in every MLA layer of K3.1": not text.indexer
         or (text.mla.q_rank and len(text.sparse_layers + text.kda_layers) == text.layers),
         "a LayerNorm on the index keys": not text.indexer or text.indexer.norm == "layernorm",
-        "K3's tower, without biases and with a square merge": not vision
-        or (
-            (vision.norm, vision.interpolation) == ("rmsnorm", "bilinear")
-            and vision.projector_norm == "post"
-            and not (vision.patch_bias or vision.attention_bias or vision.mlp_bias)
-            and not vision.projector_bias
-            and vision.merge_size[0] == vision.merge_size[1] > 1
-        ),
     }
-    if unmet := [need for need, met in needs.items() if not met]:
-        raise InputError(f"llamacpp: llama.cpp needs {'; '.join(unmet)}")
-    return "kimi-k31" if text.indexer else "kimi-k3" if k3 else "kimi-linear"
+
+
+def architecture(config: Config) -> str:
+    """llama.cpp's name for the text model. Refuses what its graphs have no place for."""
+    text = config.text
+    sparse = tuple(range(text.layers - len(text.moe_layers), text.layers))
+    _require(
+        {
+            "routed experts": text.moe,
+            "all dense layers before the first MoE layer": text.moe_layers == sparse,
+        }
+    )
+    if not text.kda:
+        _require(_needs_of_deepseek2(text))
+        return "deepseek2"
+    _require(_needs_of_hybrids(text))
+    return (
+        "kimi-k31" if text.indexer else "kimi-k3" if text.gating.kind == "situ" else "kimi-linear"
+    )
+
+
+def projector_type(config: Config) -> str:
+    """llama.cpp's name for the tower."""
+    vision = config.vision
+    assert vision
+    biases = {vision.patch_bias, vision.attention_bias, vision.mlp_bias, vision.projector_bias}
+    form = (vision.norm, vision.interpolation, vision.projector_norm, biases)
+    is_k3 = form == ("rmsnorm", "bilinear", "post", {False})
+    is_k25 = form == ("layernorm", "bicubic", "pre", {True})
+    is_vl = is_k25 and vision.projector_name == "multi_modal_projector"
+    _require(
+        {
+            "K3's tower or K2.5's, with the release's own norms and biases": is_k3 or is_k25,
+            "a square merge": vision.merge_size[0] == vision.merge_size[1] > 1,
+            "a square position table in Kimi-VL": not is_vl or len(set(vision.table_size)) == 1,
+        }
+    )
+    return "kimivl" if is_vl else "kimik25" if is_k25 else "kimik31"  # K3's tower is K3.1's
 
 
 def gguf_name(name: str, config: Config) -> str:
@@ -112,7 +165,8 @@ def gguf_name(name: str, config: Config) -> str:
     if block := _IN_BLOCK.fullmatch(name):
         return f"v.blk.{block[1]}.{_VISION_BLOCK[block[2]]}.{block[3]}"
     if not (layer := _IN_LAYER.fullmatch(name)):
-        return _WHOLE_MODEL[name]
+        module, _, leaf = name.rpartition(".")
+        return _WHOLE_MODEL.get(name) or f"{_TOWER[module]}.{leaf}"
     if layer[2] in _BARE:
         return f"blk.{layer[1]}.{_BARE[layer[2]]}"
     module, _, leaf = layer[2].rpartition(".")
@@ -133,10 +187,22 @@ def kv_b_names(stored: str) -> tuple[str, str]:
     return stored.replace("kv_b", "k_b"), stored.replace("kv_b", "v_b")
 
 
-def reorder_qk(wqkv: Tensor, config: Config, back: bool = False) -> Tensor:
-    """In each head of the tower's q and k, alternating column and row pairs become two halves."""
+def qkv_names(stored: str) -> list[str]:
+    """Kimi-VL's tower keeps q, k and v apart."""
+    return [stored.replace("attn_qkv", f"attn_{letter}") for letter in "qkv"]
+
+
+def qk_order(config: Config) -> Tensor:
+    """The rows of the tower's q or k in the order that llama.cpp's RoPE expects.
+
+    In each head, the pairs for columns and for rows alternate. It wants them as two halves.
+    """
     assert config.vision
-    orders = ["(head i side pair) d", "(head side i pair) d"]
-    pattern = " -> ".join(reversed(orders) if back else orders)
-    qk, v = wqkv.tensor_split([2 * config.vision.attention_width])
-    return torch.cat([rearrange(qk, pattern, head=2 * config.vision.heads, side=2, pair=2), v])
+    rows, heads = torch.arange(config.vision.attention_width), config.vision.heads
+    return rearrange(rows, "(head i side pair) -> (head side i pair)", head=heads, side=2, pair=2)
+
+
+def reorder_qk(wqkv: Tensor, config: Config, back: bool = False) -> Tensor:
+    order, (q, k, v) = qk_order(config), wqkv.chunk(3)
+    order = order.argsort() if back else order
+    return torch.cat([q[order], k[order], v])

@@ -19,6 +19,7 @@ from kimi_ref.weights.names import parameter_of, parameter_shapes
 
 _SHARD = re.compile(r"-\d{5}-of-(\d{5})\.gguf$")
 _OF_QKV = re.compile(r"attn_[qkv]\.")
+_OF_GATE_UP = re.compile(r"ffn_(gate|up)_exps")
 
 
 def _shards(path: Path) -> list[Path]:
@@ -53,7 +54,7 @@ def find_files(artifact: Path, vision: bool) -> tuple[list[Path], Path | None]:
     return _shards(models.pop()), next(iter(towers), None)
 
 
-def _open(path: Path) -> Any:
+def open_gguf(path: Path) -> Any:
     import gguf
 
     try:
@@ -67,6 +68,15 @@ def _open(path: Path) -> Any:
         raise InputError(f"{path}: not a GGUF file, or a damaged one: {error}") from error
 
 
+def _value(reader: Any, key: str) -> Any:
+    field = reader.get_field(key)
+    return field and field.contents()
+
+
+def _projector(reader: Any) -> str | None:
+    return _value(reader, "clip.projector_type") or _value(reader, "clip.vision.projector_type")
+
+
 class GgufWeights(EngineWeights):
     """Where conversion loses the released form, the source helps to restore it, in such a way
     that the result differs from the source exactly when the stored tensor is wrong.
@@ -75,24 +85,43 @@ class GgufWeights(EngineWeights):
     def __init__(self, model: Kimi, shards: list[Path], tower: Path | None) -> None:
         super().__init__(model.config, tower=bool(tower))
         self.config, self.source, self.where = model.config, Held(model), shards[0]
-        readers = [_open(path) for path in [*shards, *filter(None, [tower])]]
+        readers = [open_gguf(path) for path in [*shards, *filter(None, [tower])]]
         self.tensors = {tensor.name: tensor for reader in readers for tensor in reader.tensors}
         kind = layout.architecture(model.config)
-        self._expect(readers[0], "general.architecture", kind)
-        self._expect(readers[0], f"{kind}.block_count", model.config.text.layers)
+        for key, value in (
+            ("general.architecture", kind),
+            (f"{kind}.block_count", self.config.text.layers),
+        ):
+            self._expect(self.where, key, _value(readers[0], key), value)
+        # Kimi-VL's tower runs under K2.5's graph too.
+        self.projector = _projector(readers[-1]) if tower else None
+        if tower and (self.projector, wanted := layout.projector_type(model.config)) != (
+            "kimik25",
+            "kimivl",
+        ):
+            self._expect(tower, "its projector type", self.projector, wanted)
         for name in self.shapes:
             self._check_shapes(name)
 
-    def _expect(self, reader: Any, key: str, expected: object) -> None:
-        field = reader.get_field(key)
-        if (found := field and field.contents()) != expected:
-            raise InputError(f"{self.where}: {key} is {found!r}, but the source's is {expected!r}")
+    def _expect(self, path: Path, key: str, found: object, expected: object) -> None:
+        if found != expected:
+            raise InputError(f"{path}: {key} is {found!r}, but the source's is {expected!r}")
 
     def _stored_shapes(self, name: str) -> dict[str, Shape]:
         """The tensors of this file that hold a weight, and the shapes that they should have."""
         stored, shape = layout.gguf_name(name, self.config), self.shapes[name]
         if layout.is_experts(stored):
-            return {stored: parameter_shapes(self.config)[parameter_of(name)[0]]}
+            experts, fused = (
+                parameter_shapes(self.config)[parameter_of(name)[0]][0],
+                _OF_GATE_UP.sub("ffn_gate_up_exps", stored),
+            )
+            if stored not in self.tensors and fused in self.tensors:  # by --fuse-gate-up-exps
+                return {fused: (experts, 2 * shape[0], shape[1])}
+            return {stored: (experts, *shape)}
+        if stored == layout.POSITION_TABLE and self.projector == "kimivl":
+            return {stored: (shape[0] * shape[1], shape[2])}
+        if stored not in self.tensors and ".wqkv." in name:
+            return dict.fromkeys(layout.qkv_names(stored), (shape[0] // 3, *shape[1:]))
         if stored not in self.tensors and name.endswith("kv_b_proj.weight"):
             halves = split_kv_b(torch.empty(shape, device="meta"), self.config)
             return {
@@ -119,6 +148,12 @@ class GgufWeights(EngineWeights):
         types = {name: tensor.tensor_type.name for name, tensor in self.tensors.items()}
         return {name: kind for name, kind in types.items() if name != "token_embd.weight"}
 
+    def bits_per_weight(self, name: str) -> tuple[str, float]:
+        """The ggml type that holds a weight, and its size. Of several, the narrowest."""
+        tensors = [self.tensors[stored] for stored in self._stored_shapes(name)]
+        sizes = {t.tensor_type.name: 8 * int(t.n_bytes) / int(t.n_elements) for t in tensors}
+        return min(sizes.items(), key=lambda item: item[1])
+
     def _decode(self, stored: str, expert: int | None) -> Tensor:
         import gguf
 
@@ -132,6 +167,10 @@ class GgufWeights(EngineWeights):
     def read(self, name: str) -> Tensor:
         shape, names = self.shapes[name], list(self._stored_shapes(name))
         value, *others = (self._decode(stored, parameter_of(name)[1]) for stored in names)
+        if ".wqkv." in name:
+            value = torch.cat([value, *others])
+            is_reordered = self.projector != "kimivl"
+            return layout.reorder_qk(value, self.config, back=True) if is_reordered else value
         if others:
             return join_kv_b(value, *others)
         if name.endswith("A_log"):
@@ -139,8 +178,8 @@ class GgufWeights(EngineWeights):
             return torch.where(_same_float32(rates, source.exp()), source, rates.log())
         if name.endswith(("_res_norm.weight", "_res_proj.weight")):
             return self._factor(name, value.flatten().double()).view(shape)
-        if name.endswith("wqkv.weight"):
-            return layout.reorder_qk(value, self.config, back=True)
+        if "gate_up" in names[0]:
+            return value.chunk(2)["ffn_up" in layout.gguf_name(name, self.config)]
         if "attn_qkv" in names[0]:
             return value.chunk(3)["qkv".index(name.removesuffix("_proj.weight")[-1])]
         return value.reshape(shape)

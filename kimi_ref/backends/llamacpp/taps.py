@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from kimi_ref.backends.llamacpp.worker import FIRST_SUM
+from kimi_ref.backends.llamacpp.worker import FIRST_SUM, MLA_OUTPUT
 from kimi_ref.model import Kimi
 
 TOWER_TAPS = {
@@ -17,7 +17,7 @@ TOWER_TAPS = {
     "layer_out": "{block}",
     "vit_out": "vision_tower.encoder.final_layernorm",
     "pixel_shuffle": "vision_tower",
-    "proj_out": "mm_projector",
+    "proj_out": "{projector}",
 }
 # Where two give the same tap, the later one in this table wins.
 TEXT_TAPS = {
@@ -26,6 +26,7 @@ TEXT_TAPS = {
     **{f"kda_{x}_conv": f"{{layer}}.self_attn.{x}_conv1d" for x in "qkv"},
     "kda_out": "{layer}.self_attn",
     "mla_out": "{layer}.self_attn",
+    MLA_OUTPUT: "{layer}.self_attn",
     "indexer_k": "{layer}.self_attn.indexer.k_norm",
     "indexer_top_k": "{layer}.self_attn.indexer.topk_idx",
     "ffn_norm": "{layer}.post_attention_layernorm",
@@ -50,7 +51,11 @@ def tower_taps(graph: Mapping[str, list[Tensor]], model: Kimi) -> dict[str, Tens
         value = torch.cat(parts)
         if stem == "pixel_shuffle":
             value = value.unflatten(1, (rows * columns, -1))
-        taps[TOWER_TAPS[stem].format(block=f"vision_tower.encoder.blocks.{number}")] = value
+        block, projector = (
+            f"vision_tower.encoder.blocks.{number}",
+            model.config.vision.projector_name,
+        )
+        taps[TOWER_TAPS[stem].format(block=block, projector=projector)] = value
     return taps
 
 

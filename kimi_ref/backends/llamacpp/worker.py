@@ -18,6 +18,7 @@ import numpy as np
 
 CANNOT_LOAD = 3  # exit status
 FIRST_SUM = "first_sum"  # the tower's graph leaves the sum of patches and positions unnamed
+MLA_OUTPUT = "mla_output"  # as DeepSeek's leaves the product that follows `kqv_out`
 
 
 class GgmlTensor(ctypes.Structure):
@@ -47,7 +48,8 @@ class Collector:
         self.copy = bind(
             "ggml_backend_tensor_get", None, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_size_t
         )
-        self.wanted, self.awaits_sum = set(wanted), False
+        self.wanted = set(wanted)
+        self.awaited: tuple[bytes, str] | None = None  # an operation, and a name for its next node
         self.parts: dict[str, list[np.ndarray]] = defaultdict(list)
         self.callback = llama_cpp.ggml_backend_sched_eval_callback(self)
 
@@ -60,9 +62,11 @@ class Collector:
 
     def visit(self, tensor: int, asking: bool) -> bool:
         name = self.name_of(tensor).decode()
-        if self.awaits_sum and self.operation_of(tensor) == b"ADD":
-            name, self.awaits_sum = FIRST_SUM, asking
+        if self.awaited and self.operation_of(tensor) == self.awaited[0] and name != "patch_bias":
+            name, self.awaited = self.awaited[1], self.awaited if asking else None
         stem, _, layer = name.partition("-")
+        if stem == "kqv_out" and MLA_OUTPUT in self.wanted:
+            self.awaited = b"MUL_MAT", f"{MLA_OUTPUT}-{layer}"
         wanted = stem in self.wanted and (layer.isdigit() or not layer)
         if asking:
             return wanted
@@ -106,10 +110,11 @@ def encode(request: dict[str, Any], model: Any, images: list[np.ndarray], taps: 
     params = mtmd.mtmd_context_params_default()
     params.use_gpu = params.warmup = params.print_timings = False
     params.n_threads, params.flash_attn_type, params.cb_eval = request["threads"], 0, taps.callback
+    params.image_min_tokens, params.image_max_tokens = 1, max(request["image_tokens"])
     tower = loaded(mtmd.mtmd_init_from_file(os.fsencode(request["tower"]), model, params))
     marker = mtmd.mtmd_default_marker()
     prompt = mtmd.mtmd_input_text(marker, len(marker), False, True)
-    for image in images:
+    for image, tokens in zip(images, request["image_tokens"], strict=True):
         pixels = np.ctypeslib.as_ctypes(image.flatten())
         bitmap = mtmd.mtmd_bitmap_init(image.shape[1], image.shape[0], pixels)
         bitmaps, chunks = (mtmd.mtmd_bitmap_p_ctypes * 1)(bitmap), mtmd.mtmd_input_chunks_init()
@@ -118,7 +123,9 @@ def encode(request: dict[str, Any], model: Any, images: list[np.ndarray], taps: 
         for number in range(mtmd.mtmd_input_chunks_size(chunks)):
             chunk = mtmd.mtmd_input_chunks_get(chunks, number)
             if mtmd.mtmd_input_chunk_get_type(chunk) == mtmd.MTMD_INPUT_CHUNK_TYPE_IMAGE:
-                taps.awaits_sum = True
+                if mtmd.mtmd_input_chunk_get_n_tokens(chunk) != tokens:
+                    sys.exit(f"it resizes a picture of {image.shape[1]} x {image.shape[0]} pixels")
+                taps.awaited = b"ADD", FIRST_SUM
                 succeed("mtmd_encode_chunk", mtmd.mtmd_encode_chunk(tower, chunk))
 
 
@@ -133,6 +140,8 @@ def decode(
     params.n_threads = params.n_threads_batch = request["threads"]
     params.type_k = params.type_v = llama_cpp.GGML_TYPE_F32
     params.flash_attn_type, params.cb_eval = llama_cpp.LLAMA_FLASH_ATTN_TYPE_DISABLED, taps.callback
+    if betas := request["yarn_betas"]:
+        params.yarn_beta_fast, params.yarn_beta_slow = betas
     context = loaded(llama_cpp.llama_init_from_model(model, params))
     width = llama_cpp.llama_model_n_embd(model)
     for start, stop in request["spans"]:
@@ -161,7 +170,7 @@ def main(folder: Path) -> None:
     params.n_gpu_layers = 0
     model = loaded(llama_cpp.llama_model_load_from_file(os.fsencode(request["model"]), params))
     tower, text = Collector(request["tower_taps"]), Collector(request["text_taps"])
-    if images := [inputs[f"image{n}"] for n in range(request["images"])]:
+    if images := [inputs[f"image{n}"] for n in range(len(request["image_tokens"]))]:
         encode(request, model, images, tower)
     if request["spans"]:
         features = np.concatenate(tower.parts["proj_out"]) if images else np.empty(0)

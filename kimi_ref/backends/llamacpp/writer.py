@@ -28,9 +28,9 @@ _NEVER_NARROWED = ("ssm_a", "conv1d", "ffn_gate_inp", "position_embd", "patch_em
 def text_metadata(config: Config) -> dict[str, Any]:
     """By what follows the architecture's name in each key."""
     text, mla, kda, moe = config.text, config.text.mla, config.text.kda, config.text.moe
-    assert kda and moe
+    assert moe
     is_mla = [n not in text.kda_layers for n in range(text.layers)]
-    values = {
+    values: dict[str, Any] = {
         "vocab_size": text.vocab_size,
         "context_length": 2**20,
         "embedding_length": text.width,
@@ -39,17 +39,14 @@ def text_metadata(config: Config) -> dict[str, Any]:
         "leading_dense_block_count": text.layers - len(text.moe_layers),
         "attention.layer_norm_rms_epsilon": float(text.norm_eps),
         "attention.head_count": mla.heads,
-        "attention.head_count_kv": [int(flag) for flag in is_mla],
-        "attention.q_lora_rank": mla.q_rank,
+        "attention.head_count_kv": [int(flag) for flag in is_mla] if kda else 1,
+        "attention.q_lora_rank": mla.q_rank or (None if kda else 0),
         "attention.kv_lora_rank": mla.kv_rank,
         "attention.key_length": mla.kv_rank + mla.rope_dim,
         "attention.value_length": mla.kv_rank,
         "attention.key_length_mla": mla.nope_dim + mla.rope_dim,
         "attention.value_length_mla": mla.v_dim,
         "rope.dimension_count": mla.rope_dim,
-        "ssm.conv_kernel": kda.conv_width,
-        "kda.head_dim": kda.head_dim,
-        "kda.gate_lower_bound": kda.gate_lower_bound and float(kda.gate_lower_bound),
         "expert_count": moe.experts,
         "expert_used_count": moe.top_k,
         "expert_group_count": moe.groups,
@@ -62,6 +59,19 @@ def text_metadata(config: Config) -> dict[str, Any]:
         "expert_gating_func": {"softmax": 1, "sigmoid": 2}[moe.scoring],
         "expert_latent_length": moe.latent_width,
     }
+    if kda:
+        values["ssm.conv_kernel"] = kda.conv_width
+        values["kda.head_dim"] = kda.head_dim
+        values["kda.gate_lower_bound"] = kda.gate_lower_bound and float(kda.gate_lower_bound)
+    if mla.rope:
+        values["rope.freq_base"] = float(mla.rope.theta)
+    if yarn := mla.rope and mla.rope.yarn:
+        values["rope.scaling.type"] = "yarn"
+        values["rope.scaling.factor"] = float(yarn.factor)
+        values["rope.scaling.original_context_length"] = yarn.window
+        values["rope.scaling.yarn_beta_fast"] = float(yarn.beta_fast)
+        values["rope.scaling.yarn_beta_slow"] = float(yarn.beta_slow)
+        values["rope.scaling.yarn_log_multiplier"] = 0.1 * yarn.mscale_all_dim
     if text.gating.kind == "situ":
         values["attn_res.block_size"] = text.block_size or 0
         values["activation.situ_beta"] = float(text.gating.gate_cap)
@@ -105,7 +115,7 @@ def _tower_metadata(config: Config) -> dict[str, Any]:
         "projector.scale_factor": vision.merge_size[0],
     }
     return {
-        "clip.projector_type": "kimik31",  # K3's tower is K3.1's
+        "clip.projector_type": layout.projector_type(config),
         "clip.has_vision_encoder": True,
         "clip.use_gelu": True,
         **{f"clip.vision.{key}": value for key, value in values.items()},
@@ -114,6 +124,7 @@ def _tower_metadata(config: Config) -> dict[str, Any]:
 
 def _tensors(model: Kimi, tower: bool) -> Iterator[tuple[str, Tensor]]:
     config, read = model.config, partial(Held(model).read, dtype=torch.float32)
+    is_vl = tower and layout.projector_type(config) == "kimivl"
     for name, shape in progress(list(parameter_shapes(config).items()), "converting"):
         stored = layout.gguf_name(name, config)
         if layout.in_tower(stored) != tower or name.endswith("_res_norm.weight"):
@@ -130,7 +141,11 @@ def _tensors(model: Kimi, tower: bool) -> Iterator[tuple[str, Tensor]]:
             yield stored, rates if config.text.gating.kind == "situ" else rates.view(1, 1, -1, 1)
         elif name.endswith("conv1d.weight"):
             yield stored, read(name)[None]
-        elif name.endswith("wqkv.weight"):
+        elif is_vl and stored == layout.POSITION_TABLE:
+            yield stored, read(name).flatten(0, 1)
+        elif is_vl and ".wqkv." in name:  # as llama.cpp's converter has it: see `deviations.py`
+            yield from zip(layout.qkv_names(stored), read(name).chunk(3), strict=True)
+        elif ".wqkv." in name:
             yield stored, layout.reorder_qk(read(name), config)
         else:
             yield stored, read(name)
@@ -162,6 +177,10 @@ def _write_file(
         except NotImplementedError as error:
             raise InputError(f"{wanted}: the gguf package cannot write this type") from error
         writer.add_tensor(name, data, raw_dtype=types[wanted])
+    finish(writer)
+
+
+def finish(writer: Any) -> None:
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
@@ -191,6 +210,7 @@ def write_gguf(
     architecture = layout.architecture(config)
     metadata = {f"{architecture}.{key}": value for key, value in text_metadata(config).items()}
     metadata |= _vocabulary(config.text.vocab_size)
+    of_tower = _tower_metadata(config) if config.vision else None
     with staged(folder) as scratch:
         scratch.mkdir()
         # The writer spools the tensors to a temporary file, and then copies them.
@@ -200,6 +220,5 @@ def write_gguf(
                 f"{folder}: GGUF needs {needed / 1e9:,.1f} GB to write, with {free / 1e9:,.1f} free"
             )
         _write_file(scratch / MODEL_FILE, architecture, metadata, _tensors(model, False), *kinds)
-        if config.vision:
-            tensors = _tensors(model, True)
-            _write_file(scratch / TOWER_FILE, "clip", _tower_metadata(config), tensors, *kinds)
+        if of_tower:
+            _write_file(scratch / TOWER_FILE, "clip", of_tower, _tensors(model, True), *kinds)
