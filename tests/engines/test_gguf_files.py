@@ -62,7 +62,7 @@ def test_every_weight_is_read_back_exactly(release, tmp_path):
     weights = LlamaCpp(model, tmp_path / "gguf").weights()
     assert len(weights) > len(model.state_dict())  # experts come one by one
     for name, value in weights.items():
-        assert torch.equal(value.double(), model.origin.weights.read(name)), name
+        assert torch.equal(value.float(), model.origin.weights.read(name, torch.float32)), name
 
 
 @pytest.mark.parametrize(
@@ -71,6 +71,7 @@ def test_every_weight_is_read_back_exactly(release, tmp_path):
         ("kimi-k3.1", ("BF16", "MXFP4"), (0, 1e-6)),  # as the release stores them
         ("kimi-k3", ("F32", "Q4_0"), (0.03, 0.15)),
         ("kimi-linear", ("Q8_0", "Q8_0"), (0.001, 0.01)),
+        ("kimi-vl", ("Q8_0", "Q8_0"), (0.001, 0.01)),  # its tower is repaired as it is stored
     ],
 )
 def test_a_quantised_file_is_judged_on_its_own_weights(release, types, distances, tmp_path):
@@ -98,6 +99,16 @@ def test_fused_projections_pass(tmp_path):
         tensors["blk.0.attn_qkv.weight"] = np.concatenate(parts)
 
     write_gguf(model := small_model("kimi-linear"), tmp_path / "gguf")
+    rewrite(tmp_path / "gguf/model.gguf", fuse)
+    assert_passes(judge(model, tmp_path / "gguf", TEXT))
+
+
+def test_fused_experts_pass(tmp_path):
+    def fuse(tensors):
+        parts = [tensors.pop(f"blk.1.ffn_{x}_exps.weight") for x in ("gate", "up")]
+        tensors["blk.1.ffn_gate_up_exps.weight"] = np.concatenate(parts, axis=1)
+
+    write_gguf(model := small_model("kimi-k2"), tmp_path / "gguf")
     rewrite(tmp_path / "gguf/model.gguf", fuse)
     assert_passes(judge(model, tmp_path / "gguf", TEXT))
 

@@ -45,7 +45,7 @@ def test_every_layer_is_tapped(release):
     assert standard <= backend.run(inputs).keys()
 
 
-@pytest.mark.parametrize("release", LlamaCpp.releases)
+@pytest.mark.parametrize("release", ["kimi-linear", "kimi-k3", "kimi-k3.1"])
 @pytest.mark.parametrize(
     ("deviation", "layer", "mistake"),
     [("l2-eps", 0, "kda-l2-eps"), ("latent-eps", 1, "mla-latent-eps")],
@@ -59,12 +59,41 @@ def test_each_eps_is_found_with_its_value(release, deviation, layer, mistake):
     assert constants[mistake] == pytest.approx(1e-5, rel=0.1)
 
 
-@pytest.mark.parametrize("release", ["kimi-k3", "kimi-k3.1"])
+@pytest.mark.parametrize("release", ["kimi-k2.5", "kimi-k3", "kimi-k3.1"])
 def test_the_embedding_of_an_unmasked_pad_is_found(release):
     model, cases = small_model(release), [Shape(tokens=3, grids=((1, 2, 2),), stray_pad=True)]
     result = check_alone(model, "llamacpp", "pad-embedding", cases=cases, shrink=False)
     assert result.first_failure == "language_model.model.layers.0.input_layernorm"
     assert_passes(check(model, "llamacpp", correct="all", cases=cases))
+
+
+@pytest.mark.parametrize(
+    ("release", "deviation", "tap"),
+    [
+        ("kimi-k2", "yarn-betas", "model.layers.0.self_attn"),
+        ("kimi-k2.5", "latent-eps", "language_model.model.layers.0.self_attn"),
+        ("kimi-vl", "latent-eps", "language_model.model.layers.0.self_attn"),
+        ("kimi-vl", "kimivl-graph", "vision_tower.patch_embed"),
+        ("kimi-vl", "qk-order", "vision_tower.encoder.blocks.0.wo"),
+    ],
+)
+def test_each_deviation_of_the_older_releases_is_found_at_its_tap(release, deviation, tap):
+    model = small_model(release)
+    cases = [Shape(tokens=40, grids=((1, 4, 8),) if model.config.vision else ())]
+    assert check_alone(model, "llamacpp", deviation, cases=cases, shrink=False).first_failure == tap
+
+
+@pytest.mark.parametrize(
+    ("changes", "reason"),
+    [
+        ({"text.moe.shared_experts": 0}, "a shared expert"),
+        ({"text.mla.rope.yarn.mscale": 0.7}, "mscale"),
+        ({"vision.mlp_bias": False}, "biases"),
+    ],
+)
+def test_what_it_has_no_graph_for_is_refused(changes, reason):
+    with pytest.raises(kimi_ref.InputError, match=reason):
+        check(variant("kimi-k2.5", changes), "llamacpp")
 
 
 @pytest.mark.parametrize(
