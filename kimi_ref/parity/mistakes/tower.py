@@ -8,6 +8,7 @@ from torch import Tensor
 
 from kimi_ref.common.precision import wide
 from kimi_ref.fast.attention import blocked_attention
+from kimi_ref.fast.tower import leaky_attention
 from kimi_ref.parity.mistakes.catalogue import Constant, Site, mistake
 from kimi_ref.parity.mistakes.patches import has_clips
 from kimi_ref.parity.mistakes.rope import THETA_BOUNDS, THETAS, rotate_halves
@@ -17,7 +18,7 @@ from kimi_ref.parity.surgery.edits import (
     replace_forward,
     watch_arguments,
 )
-from kimi_ref.vision.encoder import Block, leaky_attention
+from kimi_ref.vision.encoder import Block
 from kimi_ref.vision.geometry import Geometry
 from kimi_ref.vision.rope2d import rope2d_angles
 
@@ -98,7 +99,7 @@ def vision_attends_across_items(site: Site) -> None:
     Block,
     "Hide other items' patches with -inf; adding a boolean mask to the scores hides nothing "
     "(--set attend_across_items=true matches it).",
-    when=lambda site: site.module.core.fn is not leaky_attention,
+    when=lambda site: site.config.vision and not site.config.vision.attend_across_items,
 )
 def vision_mask_added_to_scores(site: Site) -> None:
     site.module.core.fn = leaky_attention

@@ -30,15 +30,15 @@ def _defaults_of(function: Callable[..., Any]) -> dict[str, Any]:
 
 
 def _defaults(module: nn.Module) -> dict[str, Any]:
-    """Each argument's default, in order. A replaced `forward` does not change the names."""
+    """Each argument's default, in order. A replaced `forward` or `fn` does not change the names."""
     if isinstance(module, Op):
-        return _defaults_of(module.fn)
+        return _defaults_of(module.definition)
     _, *after_self = _defaults_of(type(module).forward).items()
     return dict(after_self)
 
 
 def parameter_names(module: nn.Module) -> list[str]:
-    """The names of a module's arguments, in order. Those of an `Op` are its function's."""
+    """The names of a module's arguments, in order. Those of an `Op` are its definition's."""
     return list(_defaults(module))
 
 
