@@ -39,8 +39,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="WHAT",
-        help="what the backend does on purpose: {fp8,fp16}-kv-cache, {fp8,int8}-activations, "
-        "{fp8,int8}-expert-activations or tf32",
+        help="what the backend does on purpose: {fp8,fp16}-kv-cache, {fp4,fp8,int8}-activations, "
+        "{fp4,fp8,int8}-expert-activations, bf16-router or tf32",
     )
     parser.add_argument(
         "--names",

@@ -43,7 +43,7 @@ def test_a_lost_rank_ends_in_an_error(tmp_path):
         "MASTER_ADDR": "127.0.0.1",
         "MASTER_PORT": _free_port(),
     }
-    dies = "import os, sys, kimi_ref.cli as c, kimi_ref.parity.diff as j; "
+    dies = "import os, sys, kimi_ref.cli as c, kimi_ref.parity.judging as j; "
     dies += "j.judge_tap = lambda *_: os._exit(0); c.main(sys.argv[1:])"
     words = _dump(tmp_path)
     with subprocess.Popen([sys.executable, "-c", dies, *words], env=world | {"RANK": "1"}):

@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 
 import kimi_ref
 from kimi_ref.parity.dumps.inputs import INPUTS
-from kimi_ref.parity.judge.honest import DECLARATIONS, to_tf32
+from kimi_ref.parity.judge.declarations import DECLARATIONS, to_tf32
 from kimi_ref.parity.mistakes import plant
 from kimi_ref.parity.surgery.copies import copy_of
-from kimi_ref.parity.surgery.edits import change_arguments, find
+from kimi_ref.parity.surgery.edits import change_input, find, replace_forward
 from kimi_ref.parity.taps.probing import probing_inputs
 from kimi_ref.presets import RELEASES
 from kimi_ref.testing import presets
@@ -24,9 +24,9 @@ def judge(dump, release="kimi-k3", **options):
 
 
 @pytest.mark.parametrize("release", RELEASES)
-def test_the_probing_set_leaves_nothing_idle(release):
+def test_the_probing_set_reaches_the_whole_model(release):
     report = judge(probed(release, "bfloat16"), release)
-    assert (report.verdict, report.idle, report.part) == ("pass", (), None)
+    assert (report.verdict, report.part) == ("pass", None)
 
 
 def test_short_inputs_are_told_what_they_left_idle():
@@ -141,22 +141,42 @@ def _int8(x):
     return ((blocks / scale).round() * scale).flatten(-2)
 
 
+def _fp4(x):
+    """NVFP4: groups of 16, with an FP8 scale for each."""
+    groups, levels = (
+        x.unflatten(-1, (-1, 16 if x.shape[-1] % 16 == 0 else 4)),
+        x.new_tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6]),
+    )
+    scale = _fp8(groups.abs().amax(-1, keepdim=True) / 6).clamp(min=1e-20)
+    nearest = ((groups.abs() / scale)[..., None] - levels).abs().argmin(-1)
+    return (groups.sign() * levels[nearest] * scale).flatten(-2)
+
+
+def _bfloat16_router(port):
+    for layer in port.decoder.layers[1:]:
+        replace_forward(layer.mlp.gate.score, _bfloat16_scores)
+
+
+def _bfloat16_scores(x, weight):
+    return (x.bfloat16() @ weight.bfloat16().T).float().sigmoid()
+
+
 def _cache_in(rounding, port):
     for layer in port.decoder.layers:
         for store in (layer.self_attn.store_latent, layer.self_attn.store_key):
-            change_arguments(store, rounding)
+            change_input(store, rounding)
 
 
 def _matmuls_in(rounding, port, weights=False):
     for linear in find(port.decoder, torch.nn.Linear):
-        change_arguments(linear, rounding)
+        change_input(linear, rounding)
         if weights:
             linear.weight = torch.nn.Parameter(rounding(linear.weight.detach()), False)
 
 
 def _experts_in(rounding, port):
     for layer in port.decoder.layers[1:]:
-        change_arguments(layer.mlp.experts.linear, rounding)
+        change_input(layer.mlp.experts.linear, rounding)
 
 
 ON_PURPOSE = {
@@ -166,6 +186,9 @@ ON_PURPOSE = {
     "int8-activations": partial(_matmuls_in, _int8),
     "fp8-expert-activations": partial(_experts_in, _fp8),
     "int8-expert-activations": partial(_experts_in, _int8),
+    "fp4-activations": partial(_matmuls_in, _fp4),
+    "fp4-expert-activations": partial(_experts_in, _fp4),
+    "bf16-router": _bfloat16_router,
     "tf32": partial(_matmuls_in, to_tf32, weights=True),
 }
 

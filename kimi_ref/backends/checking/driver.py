@@ -17,7 +17,7 @@ from kimi_ref.errors import InputError
 from kimi_ref.files import read_json
 from kimi_ref.model import Kimi
 from kimi_ref.parity.dtypes import dtype_name, parse_dtype
-from kimi_ref.parity.judge.honest import checked_declarations
+from kimi_ref.parity.judge.declarations import checked_declarations
 from kimi_ref.parity.report.terminal import grouped
 from kimi_ref.progress import progress
 from kimi_ref.weights.loading.loader import require_golden

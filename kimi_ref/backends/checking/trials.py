@@ -14,6 +14,7 @@ from kimi_ref.backends.checking.results import Run
 from kimi_ref.backends.checking.shapes import Shape
 from kimi_ref.errors import InputError
 from kimi_ref.parity.diff import diff
+from kimi_ref.parity.dumps import MalformedTensor
 from kimi_ref.parity.dumps.inputs import INPUTS
 from kimi_ref.parity.port_weights.compare import compare_weights
 from kimi_ref.parity.report import Report
@@ -89,15 +90,15 @@ class Trials:
         while outputs := left.keys() - INPUTS.keys():
             try:
                 return Run(shape=shape, report=self._diff(left, diagnose), malformed=malformed)
-            except InputError as error:
-                # A refusal reads "where: tap: cause; advice on dumps".
-                if name := next((n for n in str(error).split(": ") if n in outputs), None):
-                    malformed[name] = str(error).partition(f"{name}: ")[2].partition("; ")[0]
-                    del left[name]
-                elif malformed:
-                    break
-                else:
+            except MalformedTensor as error:
+                if error.name not in outputs:
                     raise InputError(f"{self.backend.name}: {error}") from error
+                malformed[error.name] = error.cause
+                del left[error.name]
+            except InputError as error:
+                if not malformed:
+                    raise InputError(f"{self.backend.name}: {error}") from error
+                break
         return Run(shape=shape, malformed=malformed, error=None if malformed else "no output")
 
     def _size(self, run: Run) -> int:

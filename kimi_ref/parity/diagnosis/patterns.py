@@ -1,39 +1,57 @@
 """What a failing tap's error looks like, in words and as a picture."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import accumulate, pairwise
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
-from kimi_ref.parity.judge.replay import row_errors
-from kimi_ref.parity.judge.window import Window
-from kimi_ref.parity.report import TapResult
+from kimi_ref.parity.diagnosis.structure import (
+    listed,
+    shared_by_wrong_rows,
+    wrong_gains,
+    wrong_heads,
+)
+from kimi_ref.parity.dtypes import dtype_name
+from kimi_ref.parity.judge.aligning import AlignedDump
+from kimi_ref.parity.judge.noise import rms
+from kimi_ref.parity.judge.precision import held_in
+from kimi_ref.parity.judge.runs import Runs
+from kimi_ref.parity.judge.stage import Stage
+from kimi_ref.parity.judge.verdicts import Outcome
+from kimi_ref.parity.rounding import MULTIPLE
 from kimi_ref.parity.taps.table import Tap
-from kimi_ref.weights.part import format_ranges
 
 SAMPLE = 256  # rows; patterns across channels show in far fewer
 PICTURE = 192
+GAP = 30  # rows that are this many times less wrong than the next have another, smaller fault
 
 
-def _listed(numbers: Tensor | list[int]) -> str:
-    runs = format_ranges(numbers.tolist() if isinstance(numbers, Tensor) else numbers).split(",")
-    return ", ".join(runs[:6]) + (", ..." if len(runs) > 6 else "")
+def _worst_rows(shares: Tensor) -> Tensor:
+    """[R] the rows over budget or, if they fall into two classes, the far worse one."""
+    ranked = shares[shares > 1].sort().values
+    steps = ranked[1:] / ranked[:-1]
+    return shares > (ranked[steps.argmax()] if len(steps) and steps.max() > GAP else 1)
 
 
-def _where(window: Window, tap: Tap, bad: Tensor) -> Iterator[str]:
-    case, frame = window.evidence.case, window.evidence.frame(tap)
+def _where(dump: AlignedDump, tap: Tap, bad: Tensor) -> Iterator[str]:
+    case, frame = dump.case, dump.frame(tap)
     if not bad.any() or bad.sum() == frame.held.sum() > 1:
-        yield "every row is wrong" if bad.any() else "a small error is spread over most rows"
+        yield (
+            "every row is wrong"
+            if bad.any()
+            else "no row is over its budget, but together they show a fault"
+        )
     elif tap.rows in ("patches", "merged"):
         sizes = case.counts if tap.rows == "merged" else [t * h * w for t, h, w in case.grids]
         edges = pairwise([0, *accumulate(sizes)])
         items = [n for n, (a, b) in enumerate(edges) if bad[a:b].any()]
         grids = "; ".join("x".join(map(str, case.grids[n])) for n in items[:6])
-        yield f"wrong in items {_listed(items)} of {len(sizes)} (grids {grids})"
+        yield f"wrong in items {listed(items)} of {len(sizes)} (grids {grids})"
     elif tap.rows == "sequences":
-        yield f"wrong in sequences {_listed(bad.nonzero().flatten())}"
+        yield f"wrong in sequences {listed(bad.nonzero().flatten())}"
     else:
         length = frame.leading[1] if tap.rows == "ids" else case.steps[-1].stop
         rows = bad.nonzero().flatten()
@@ -41,9 +59,9 @@ def _where(window: Window, tap: Tap, bad: Tensor) -> Iterator[str]:
         first, count = int((tokens % length).min()), frame.leading[0]
         starts = {step.start: n for n, step in enumerate(case.steps) if n}
         step = f", where step {starts[first]} starts" if first in starts else ""
-        yield f"first wrong at token {first}{step}; wrong tokens: {_listed(tokens % length)}"
+        yield f"first wrong at token {first}{step}; wrong tokens: {listed(tokens % length)}"
         if len(batch := (tokens // length).unique()) < count:
-            yield f"only in rows {_listed(batch)} of the batch of {count}"
+            yield f"only in rows {listed(batch)} of the batch of {count}"
 
 
 def _permutation(theirs: Tensor, ours: Tensor) -> Tensor | None:
@@ -54,108 +72,94 @@ def _permutation(theirs: Tensor, ours: Tensor) -> Tensor | None:
     return nearest if moved.any() and len(nearest.unique()) > 0.9 * len(nearest) else None
 
 
-def _head_matrix(window: Window, tap: Tap) -> tuple[Tensor | None, int]:
-    """The heads behind a tap, and the matrix that has mixed them since, if one has."""
-    model, (parent, _, leaf) = window.evidence.model, tap.module.rpartition(".")
-    if tap.kind == "choice" or leaf not in ("self_attn", "o_proj", "wo", "o_norm"):
-        return None, 0
-    owner = model.get_submodule(tap.module if leaf == "self_attn" else parent)
-    heads = owner.heads if leaf == "wo" else owner.config.heads  # type: ignore[union-attr]
-    if leaf == "o_norm" or (tap.kind == "input" and leaf != "self_attn"):
-        return None, heads  # type: ignore[return-value]
-    out = owner.get_submodule("wo" if leaf == "wo" else "o_proj")
-    assert isinstance(out, nn.Linear)
-    return (out.weight.double(), heads) if tap.kind == "output" else (None, 0)  # type: ignore[return-value]
-
-
-def _heads(window: Window, tap: Tap, error: Tensor) -> Iterator[str]:
-    matrix, heads = _head_matrix(window, tap)
-    if heads < 2:
-        return
-    if matrix is None:
-        energy = error.unflatten(1, (heads, -1)).square().sum((0, 2))
-        wrong = energy > 0.01 * energy.max()
-        if wrong.sum() <= heads // 2 or energy[~wrong].sum() > 0:
-            yield f"only in heads {_listed(wrong.nonzero().flatten())} of {heads}"
-    elif matrix.shape[1] // heads * 4 <= matrix.shape[0] * 3:
-        # One head's error stays within the span of that head's columns of the projection.
-        spans = [torch.linalg.qr(columns).Q for columns in matrix.chunk(heads, dim=1)]
-        energy = torch.stack([(error @ span).square().sum() for span in spans])
-        if energy.max() > 0.95 * error.square().sum():
-            yield f"only in head {int(energy.argmax())} of {heads}"
-
-
-def _how(window: Window, tap: Tap, result: TapResult, bad: Tensor) -> Iterator[str]:
-    all_ours, held = window.golden.values[tap.name], window.evidence.frame(tap).held
-    rows = (bad if bad.any() else held).nonzero().flatten()[:SAMPLE]
-    ours, theirs = all_ours[rows], window.replayer.theirs(tap, all_ours)[rows].double()
-    error, size = theirs - ours, row_errors(theirs, ours).median()
+def _reshaping(stage: Stage, all_ours: Tensor, rows: Tensor) -> str | None:
+    """A simple change that turns our rows into theirs, to within round-off."""
+    ours, theirs, noise = all_ours[rows], stage.theirs[rows].double(), stage.noise
+    error, unit = theirs - ours, stage.norms[rows] * noise.element_levels[rows]
+    before = rms(error / unit, 1)
 
     def explains(guess: Tensor) -> bool:
-        left = row_errors(theirs, guess)
-        return bool(left.max() <= result.budget and left.median() < size / 2)
+        left = rms((theirs - guess) / unit, 1)
+        allowed = noise.whitened_row_budgets[rows].maximum(before / GAP)
+        return bool((left <= allowed).all() and left.median() < before.median() / 2)
 
     factor = (theirs * ours).sum() / ours.square().sum()
     if not theirs.any():
-        yield "the wrong rows are all zero"
-    elif explains(factor * ours):
-        digits = 3 if result.budget > 1e-3 else 6
-        yield f"the wrong rows are the golden ones times {float(factor):.{digits}g}"
-    elif len(rows) > 3 and explains(ours + error.mean(0)):
-        yield "each channel is off by a constant, as with a missing or doubled bias"
-    elif len(rows) > 3 and explains(ours * (theirs * ours).sum(0) / ours.square().sum(0)):
-        yield "each channel is off by its own factor, as with a wrong norm weight"
-    elif explains(ours * (theirs * ours).sum(1, keepdim=True) / ours.square().sum(1, keepdim=True)):
-        yield "each row is off by its own factor, as with a wrong normalisation"
-    elif (
-        ours.shape[1] <= 2**14
-        and (p := _permutation(theirs.T, ours.T)) is not None
-        and explains(ours[:, p])
-    ):
-        order = ", ".join(map(str, p[:8].tolist()))
-        yield f"the channels are permuted: theirs are ours {order}, ..."
-    elif explains(all_ours[p := torch.cdist(theirs, all_ours).argmin(1)]):
-        shifts = (rows - p).unique().tolist()
-        yield (
+        return "the wrong rows are all zero"
+    if explains(factor * ours):
+        digits = 3 if noise.dtype.itemsize == 2 else 6
+        return f"the wrong rows are the golden ones times {float(factor):.{digits}g}"
+    if len(rows) > 3 and explains(ours + error.mean(0)):
+        return "each channel is off by a constant, as with a missing or doubled bias"
+    if len(rows) > 3 and explains(ours * (theirs * ours).sum(0) / ours.square().sum(0)):
+        return "each channel is off by its own factor, as with a wrong norm weight"
+    if explains(ours * (theirs * ours).sum(1, keepdim=True) / ours.square().sum(1, keepdim=True)):
+        return "each row is off by its own factor, as with a wrong normalisation"
+    order = _permutation(theirs.T, ours.T) if ours.shape[1] <= 2**14 else None
+    if order is not None and explains(ours[:, order]):
+        first = ", ".join(map(str, order[:8].tolist()))
+        return f"the channels are permuted: theirs are ours {first}, ..."
+    if explains(all_ours[nearest := torch.cdist(theirs, all_ours).argmin(1)]):
+        shifts = (rows - nearest).unique().tolist()
+        return (
             f"the rows are shifted by {shifts[0]}" if len(shifts) == 1 else "the rows are permuted"
         )
-    else:
-        energy = error.square().sum(0)
-        wrong = energy > 0.02 * energy.max()
-        if wrong.sum() <= len(wrong) // 2 and energy[~wrong].sum() < 0.05 * energy.sum():
-            yield f"only in channels {_listed(wrong.nonzero().flatten())} of {len(wrong)}"
-        yield from _heads(window, tap, error)
-        if (
-            window.dtype(tap).itemsize > 2
-            and 1e-4 < result.error < 2e-2
-            and bad.sum() > held.sum() / 2
-        ):
-            yield "about the size of 16-bit or TF32 round-off; if that is on purpose, declare it"
+    return None
 
 
-def describe(window: Window, tap: Tap, result: TapResult) -> tuple[str, ...]:
-    errors, held = window.errors(tap), window.evidence.frame(tap).held
-    if tap.kind == "choice":
-        invalid = errors.isinf()
-        what = "repeated, out of range or too few" if invalid.any() else "not near the cut-off"
-        return (f"the choices are {what}", *_where(window, tap, errors > result.budget))
-    broken = held & ~window.evidence.value(tap).isfinite().all(-1)
+def _wrong_channels(stage: Stage, rows: Tensor) -> Iterator[str]:
+    energy = stage.whitened[rows].square().mean(0)
+    wrong = (energy > MULTIPLE**2) & (energy > energy.max() / GAP**2)
+    if 0 < wrong.sum() <= len(wrong) // 2 and energy[~wrong].sum() < 0.05 * energy.sum():
+        yield f"only in channels {listed(wrong.nonzero().flatten())} of {len(wrong)}"
+
+
+def _how(runs: Runs, tap: Tap, stage: Stage, bad: Tensor) -> Iterator[str]:
+    stored, dtype = held_in(runs.dump, tap), stage.noise.dtype
+    if (
+        stored
+        and stored.itemsize < dtype.itemsize
+        and stage.row_errors.max() < torch.finfo(stored).eps
+    ):
+        yield f"this tap is rounded to {dtype_name(stored)}, though the run is {dtype_name(dtype)}"
+        return
+    stage = replace(stage, parts=runs.parts(tap))
+    rows = (bad if bad.any() else stage.rows).nonzero().flatten()[:SAMPLE]
+    inside = runs.golden.contributions
+    yield from shared_by_wrong_rows(stage, bad)
+    yield from wrong_gains(stage)
+    yield from _wrong_channels(stage, rows)
+    yield from wrong_heads(stage, rows, inside.mixing if inside else None)
+    if reshaping := _reshaping(stage, runs.golden.values[tap.name], rows):
+        yield reshaping
+
+
+def describe(runs: Runs, tap: Tap, outcome: Outcome) -> tuple[str, ...]:
+    """Where the error is, then how it is made up."""
+    dump, stage = runs.dump, outcome.stage
+    if not isinstance(stage, Stage):
+        what = "not near the cut-off" if (outcome.shares > 1).any() else "biased one way"
+        what = "repeated, out of range or too few" if outcome.shares.isinf().any() else what
+        wrong = outcome.shares > 1 if (outcome.shares > 1).any() else stage.flipped
+        return (f"the choices are {what}", *_where(dump, tap, wrong))
+    broken = stage.rows & ~stage.theirs.isfinite().all(-1)
     if broken.any():
-        return (f"NaN or infinity in {int(broken.sum())} rows", *_where(window, tap, broken))
-    bad = errors > result.budget
-    return (*_where(window, tap, bad), *_how(window, tap, result, bad))
+        return (f"NaN or infinity in {int(broken.sum())} rows", *_where(dump, tap, broken))
+    bad = _worst_rows(outcome.shares)
+    lines = [*_where(dump, tap, bad), *_how(runs, tap, stage, bad)]
+    if smaller := int((outcome.shares > 1).sum() - bad.sum()):
+        lines.append(f"{smaller} more rows have a far smaller error")
+    return tuple(dict.fromkeys(lines))
 
 
-def error_map(window: Window, tap: Tap) -> tuple[list[list[float]], tuple[int, int]] | None:
+def error_map(
+    dump: AlignedDump, tap: Tap, stage: Stage
+) -> tuple[list[list[float]], tuple[int, int]]:
     """Each value's error over its golden row's root mean square, the largest of each cell."""
-    if tap.kind == "choice":
-        return None
-    ours, frame = window.golden.values[tap.name], window.evidence.frame(tap)
-    scale = ours.square().mean(-1, keepdim=True).sqrt().clamp(min=1e-300)
-    error = ((window.replayer.theirs(tap, ours) - ours).abs() / scale).nan_to_num(1e30, 1e30)
-    error = error.masked_fill(~frame.held[:, None], 0)
+    error, leading = stage.error.abs() * stage.error.shape[1] ** 0.5, dump.frame(tap).leading
+    error = error.masked_fill(~stage.theirs.isfinite() & stage.rows[:, None], 1e30)
     if tap.rows == "logits":
-        error = error.unflatten(0, (frame.leading[0], -1))[:, : frame.leading[1]].flatten(0, 1)
+        error = error.unflatten(0, (leading[0], -1))[:, : leading[1]].flatten(0, 1)
     rows, channels = error.shape
     pooled = F.adaptive_max_pool2d(error[None], (min(rows, PICTURE), min(channels, PICTURE)))
-    return pooled[0].tolist(), (rows, channels)
+    return pooled[0].double().tolist(), (rows, channels)

@@ -1,6 +1,7 @@
-"""Re-runs the first failing stage under each known mistake, and names those that reproduce it."""
+"""Names a failure: the stage is run again under each known mistake that can reach it."""
 
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -8,13 +9,16 @@ import torch
 from torch import Tensor, nn
 
 from kimi_ref.parity.diagnosis.fitting import fit_constant
-from kimi_ref.parity.judge.budget import Budget, derive_budget
 from kimi_ref.parity.judge.choices import same_sets
-from kimi_ref.parity.judge.replay import GOLDEN, Arithmetic, Run, row_errors
-from kimi_ref.parity.judge.window import Window
+from kimi_ref.parity.judge.dataflow import open_choices
+from kimi_ref.parity.judge.replay import GOLDEN, Arithmetic, Replay
+from kimi_ref.parity.judge.runs import Runs
+from kimi_ref.parity.judge.stage import Stage
+from kimi_ref.parity.judge.value_tests import run_tests
+from kimi_ref.parity.judge.verdicts import Outcome
 from kimi_ref.parity.mistakes import MISTAKES, Mistake
 from kimi_ref.parity.mistakes.catalogue import Site
-from kimi_ref.parity.report import Explanation, TapResult
+from kimi_ref.parity.report.results import Explanation, Measure
 from kimi_ref.parity.taps.table import Tap
 from kimi_ref.progress import progress
 
@@ -22,6 +26,9 @@ NAMES = 2
 # Close to the budget many changes would nudge an error back under it. A mistake is named only if
 # it leaves no more than this share of the squared error that round-off does not account for.
 UNEXPLAINED = 0.25
+# A fit that leaves only this share of the squared error is no chance. It is named even if what is
+# left is a second, smaller fault, or if its constant is one that nobody would choose.
+EXACT = 1e-5
 RIVAL = 1.1  # a second name fits within this factor of the best
 LONE_SITES = 4  # among up to this many places, a mistake is also tried in each alone
 
@@ -29,34 +36,37 @@ LONE_SITES = 4  # among up to this many places, a mistake is also tried in each 
 class _Match(NamedTuple):
     misfit: float
     explanation: Explanation
+    surprise: float = 0.0  # how far its constant is from the right one, as a log ratio
 
 
-class _Failure:
-    def __init__(self, window: Window, tap: Tap, result: TapResult) -> None:
-        self.window, self.evidence, self.tap = window, window.evidence, tap
-        self.budget = Budget(result.budget, result.typical_budget or result.budget)
-        self.held, self.errors = self.evidence.frame(tap).held, window.errors(tap)
-        self.margins = {s.name: window.budget(s).worst for s in window.open_choices(tap)}
+def _passes(measures: Iterable[Measure]) -> bool:
+    return all(measure.share <= 1 for measure in measures)
+
+
+class _Search:
+    def __init__(self, runs: Runs, tap: Tap, outcome: Outcome) -> None:
+        self.runs, self.dump, self.tap, self.stage = runs, runs.dump, tap, outcome.stage
+        sites = open_choices(self.dump, runs.units, tap)
+        self.margins = {s.name: runs.choice_stage(s, outcome.rough).margins for s in sites}
 
     def _reaches_tap(self, path: str) -> bool:
         """Whether a module runs before the tap, and no tap on the way overwrites its result."""
-        order, parts = self.window.replayer.order, path.split(".")
+        order, parts = self.dump.order, path.split(".")
         for name in (".".join(parts[:n]) for n in range(len(parts), 0, -1)):
-            if name in self.evidence.taps and order[name] < order[self.tap.name]:
+            if name in self.dump.taps and order[name] < order[self.tap.name]:
                 return False
             if order.get(f"{name}.input", -1) > order[self.tap.name]:
                 return False
         return True
 
     def sites(self, mistake: Mistake) -> list[Site]:
-        model, case = self.evidence.model, self.evidence.case
+        model, case = self.dump.model, self.dump.case
         if mistake.needs and not case.has(mistake.needs):
             return []
-        units = [self.evidence.units[n] for n in self.window.units]
         return [
             site
-            for unit in units
-            if case.grids or (unit.half == "text")
+            for unit in map(self.dump.units.__getitem__, self.runs.units)
+            if case.grids or unit.half == "text"
             for path in unit.paths
             for site in mistake.sites(model.get_submodule(path), path, model.config)
             if self._reaches_tap(site.path)
@@ -65,98 +75,141 @@ class _Failure:
     def _making(
         self, base: Arithmetic, mistake: Mistake, at: Sequence[Site], value: float | None
     ) -> Arithmetic:
-        paths, evidence = {site.path for site in at}, self.evidence
+        paths, dump = {site.path for site in at}, self.dump
 
         def make(root: nn.Module, path: str) -> None:
-            for site in mistake.sites(root, path, evidence.model.config, evidence.case.steps):
+            for site in mistake.sites(root, path, dump.model.config, dump.case.steps):
                 if site.path in paths:
                     mistake.make(site, value)
 
         return replace(base, mistake=make)
 
-    def _steady(self, run: Run) -> Tensor:
+    def _steady(self, run: Replay) -> Tensor:
         """[R] the rows in whose token no choice that went unrecorded is a near-tie."""
-        rows, token = self.held.clone(), self.evidence.frame(self.tap).token
-        for name, margin in self.margins.items():
-            if token is not None and name in run.contests:
-                rows &= (run.contests[name].lead > margin)[token]
+        frame = self.dump.frame(self.tap)
+        rows = frame.held.clone()
+        for name, margins in self.margins.items():
+            if frame.token is not None and name in run.choices:
+                rows &= (run.choices[name].lead > margins)[frame.token]
         return rows
 
-    def _residual(self, run: Run) -> Tensor:
-        """[R, width] what the dump has beyond a run, in units of the golden rows' norms."""
-        if self.tap.kind == "choice":
-            return self.window.errors(self.tap, run).nan_to_num(posinf=1.0)[:, None]
-        ours, golden = run.values[self.tap.name], self.window.golden.values[self.tap.name]
-        residual = (self.window.replayer.theirs(self.tap, ours) - ours) / golden.norm(
-            dim=1, keepdim=True
-        )
-        return residual.nan_to_num(1e6, 1e6, -1e6).masked_fill(~self._steady(run)[:, None], 0)
+    def _residual(self, run: Replay) -> Tensor:
+        """[R, W] what the dump has beyond a run, whitened; for a choice, its shortfall."""
+        if isinstance(self.stage, Stage):
+            residual = self.stage.against(run.values[self.tap.name]).whitened.double()
+        else:
+            residual = run.choices[self.tap.name].shortfall().nan_to_num(posinf=1.0)[:, None]
+        return residual.masked_fill(~self._steady(run)[:, None], 0)
 
-    def _reproduces(self, run: Run, honest: Arithmetic) -> float | None:
+    def _choices_fit(self, run: Replay, margins: Tensor) -> float | None:
+        rows, name = self._steady(run), self.tap.name
+        ours, mistaken = self.runs.golden.choices[name], run.choices[name]
+        before, after = (float((~same_sets(c.used, c.own))[rows].sum()) for c in (ours, mistaken))
+        within = (mistaken.shortfall() <= margins)[rows].all()
+        was_within = (ours.shortfall() <= margins)[rows].all()
+        return after + 1 if within and (not was_within or after <= UNEXPLAINED * before) else None
+
+    def _values_fit(self, run: Replay, stage: Stage, honest: Arithmetic, odd: bool) -> float | None:
         """How far a mistaken run is from the dump, if round-off can account for that."""
-        rows, window, name = self._steady(run), self.window, self.tap.name
-        before, after = self.errors[rows], window.errors(self.tap, run)[rows]
-        if self.tap.kind == "choice":
-            contest = run.contests[name]
-            fits = self.budget.share(after) <= 1 < self.budget.share(before)
-            return float((~same_sets(contest.used, contest.own))[rows].sum()) + 1 if fits else None
-        if self.budget.share(before) <= 1 or not after.square().sum() < before.square().sum():
+        rows, name = self._steady(run), self.tap.name
+        before = replace(stage, rows=rows, pooled=rows)
+        after = before.against(run.values[name])
+        found, left = (float(x.whitened[rows].double().square().mean()) for x in (before, after))
+        if left <= EXACT * found:
+            return left**0.5
+        failed = {m.test: m.error for m in run_tests(before) if m.share > 1}
+        if not failed or not left < found or (odd and stage.noise.dtype.itemsize == 2):
             return None
         # The mistake changes what round-off costs, as a sharper softmax does.
-        twin = window.replay(honest, run.choices, self.tap)
-        rounding = row_errors(twin.values[name], run.values[name])[rows]
-        budget = Budget(*map(max, self.budget, derive_budget([rounding], window.dtype(self.tap))))
-        noise, left, found = (float(x.square().mean()) for x in (rounding, after, before))
-        fits = budget.share(after) <= 1 and left - noise <= UNEXPLAINED * (found - noise)
-        return left**0.5 if fits else None
+        twin = self.runs.replay(honest, run.same_choices, self.tap).values[name]
+        noise = stage.noise
+        own = Stage.of(
+            stage.theirs,
+            run.values[name],
+            [twin],
+            real=noise.real,
+            held=rows,
+            dtype=noise.dtype,
+            tail=noise.tail,
+            parts=stage.parts,
+        )
+        if not (_passes(measures := run_tests(after)) or _passes(measures := run_tests(own))):
+            return None
+        shrunk = all(
+            m.error**2 <= UNEXPLAINED * failed[m.test] ** 2 for m in measures if m.test in failed
+        )
+        # A fault below round-off shows in gains alone, and leaves the squared error as it was.
+        in_rows = any(test in failed for test in ("row", "whitened row", "median row"))
+        unit = stage.norms * noise.element_levels
+        round_off = float(((twin - run.values[name]) / unit)[rows].square().mean())
+        removed = in_rows and left - round_off <= UNEXPLAINED * (found - round_off)
+        return left**0.5 if shrunk or removed else None
 
     def attempt(self, mistake: Mistake, at: Sequence[Site]) -> tuple[_Match | None, bool]:
         """The match, if any, and whether the mistake points the right way at all."""
-        runs: dict[float | None, Run] = {}
+        latest: dict[float | None, Replay] = {}
 
         def residual(value: float | None) -> Tensor:
-            runs.clear()
-            runs[value] = self.window.replay(self._making(GOLDEN, mistake, at, value), {}, self.tap)
-            return self._residual(runs[value])
+            latest.clear()
+            latest[value] = self.runs.replay(self._making(GOLDEN, mistake, at, value), {}, self.tap)
+            return self._residual(latest[value])
 
-        start, value, right = self._residual(self.window.golden), None, None
+        start, value, right, odd = self._residual(self.runs.golden), None, None, False
         if constant := mistake.constant:
             right = constant.right(at[0])
             fitted = constant.fitted and self.tap.kind != "choice"
             tries = constant.wrong_values(at[0])
             value = fit_constant(residual, tries, (right, start) if fitted and right else None)
-        left = self._residual(runs[value]) if value in runs else residual(value)
+            odd = not constant.plausible(at[0], value)
+        left = self._residual(latest[value]) if value in latest else residual(value)
         change = (start - left).flatten()
-        promising = float(torch.cosine_similarity(start.flatten(), change, 0, eps=1e-150)) > 0.3
-        honest = self._making(self.window.honest, mistake, at, value)
-        if not promising or (misfit := self._reproduces(runs[value], honest)) is None:
-            return None, promising
+        if not float(torch.cosine_similarity(start.flatten(), change, 0, eps=1e-150)) > 0.2:
+            return None, False
+        if isinstance(self.stage, Stage):
+            honest = self._making(self.runs.honest, mistake, at, value)
+            misfit = self._values_fit(latest[value], self.stage, honest, odd)
+        else:
+            misfit = self._choices_fit(latest[value], self.stage.margins)
+        if misfit is None:
+            return None, True
         fix = mistake.fix.format(value=f"{value or 0:.6g}", right=f"{right or 0:.6g}")
-        return _Match(misfit, Explanation(name=mistake.name, fix=fix, constant=value)), True
+        surprise = abs(math.log(value / right)) if value and right else 0.0
+        return _Match(
+            misfit, Explanation(name=mistake.name, fix=fix, constant=value), surprise
+        ), True
+
+    def matches(self, mistakes: Iterable[Mistake]) -> Iterator[_Match]:
+        partly: list[tuple[Mistake, Site]] = []
+        found = False
+        suspects = [(mistake, sites) for mistake in mistakes if (sites := self.sites(mistake))]
+        for mistake, sites in progress(suspects, "diagnosing"):
+            match, promising = self.attempt(mistake, sites)
+            if match:
+                found = True
+                yield match
+            elif promising and 1 < len(sites) <= LONE_SITES:
+                partly += [(mistake, site) for site in sites]
+        for mistake, site in [] if found else partly:
+            if match := self.attempt(mistake, [site])[0]:
+                only = f"{match.explanation.fix.removesuffix('.')} (only in {site.path})."
+                yield match._replace(explanation=replace(match.explanation, fix=only))
 
 
-def _matches(failure: _Failure) -> Iterator[_Match]:
-    partly: list[tuple[Mistake, Site]] = []
-    found = False
-    suspects = [(m, sites) for m in MISTAKES.values() if (sites := failure.sites(m))]
-    for mistake, sites in progress(suspects, "diagnosing"):
-        match, promising = failure.attempt(mistake, sites)
-        if match:
-            found = True
-            yield match
-        elif promising and 1 < len(sites) <= LONE_SITES:
-            partly += [(mistake, site) for site in sites]
-    for mistake, site in [] if found else partly:
-        if match := failure.attempt(mistake, [site])[0]:
-            only = f"{match.explanation.fix.removesuffix('.')} (only in {site.path})."
-            yield match._replace(explanation=replace(match.explanation, fix=only))
-
-
-def explain(window: Window, tap: Tap, result: TapResult) -> tuple[Explanation, ...]:
-    if not window.evidence.value(tap)[window.evidence.frame(tap).held].isfinite().all():
+def explain(
+    runs: Runs, tap: Tap, outcome: Outcome, names: Iterable[str] = MISTAKES
+) -> tuple[Explanation, ...]:
+    """Those of the named mistakes that reproduce a failing tap, the best first."""
+    if not runs.dump.value(tap)[runs.dump.frame(tap).held].isfinite().all():
         return ()
-    matches = sorted(_matches(_Failure(window, tap, result)), key=lambda match: match.misfit)
-    close = [match.explanation for match in matches if match.misfit <= RIVAL * matches[0].misfit]
-    # A fitted constant always fits a little better than the named slip that gives it.
-    close.sort(key=lambda explanation: explanation.constant is not None)
-    return tuple({explanation.name: explanation for explanation in close}.values())[:NAMES]
+    matches = _Search(runs, tap, outcome).matches(MISTAKES[name] for name in names)
+    ranked = sorted(matches, key=lambda match: match.misfit)
+    close = [match for match in ranked if match.misfit <= RIVAL * ranked[0].misfit]
+
+    def order(match: _Match) -> tuple[bool, bool, float]:
+        # A fitted constant always fits a little better than the named mistake that gives it. Of
+        # two constants that fit alike, the one that is less wrong is the likelier.
+        worse = match.misfit > RIVAL**0.1 * ranked[0].misfit
+        return match.explanation.constant is not None, worse, match.surprise
+
+    named = {match.explanation.name: match.explanation for match in sorted(close, key=order)}
+    return tuple(named.values())[:NAMES]

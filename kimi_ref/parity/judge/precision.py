@@ -1,68 +1,95 @@
-"""The precision that a backend ran in: declared, or read off its taps."""
+"""The precision that a backend ran in: declared, or what most of its computed taps show."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import torch
 
 from kimi_ref.errors import InputError
 from kimi_ref.parity.dtypes import NARROWEST_FIRST, narrowest, parse_dtype
-from kimi_ref.parity.judge.evidence import Evidence
+from kimi_ref.parity.judge.aligning import AlignedDump
 from kimi_ref.parity.taps.table import Tap
 
 Precision = str | torch.dtype | Mapping[str, str | torch.dtype] | None
 HALVES = ("vision", "text")
+VOTERS = 48  # taps that are read in each half; the rest of a large dump would say the same
+
+Votes = Mapping[Tap, torch.dtype]
 
 
-def _is_computed(tap: Tap) -> bool:
-    """Embeddings are copies of bfloat16 weights in any precision, and inputs may be anything."""
-    return tap.rows != "ids" and tap.kind == "output"
+def held_in(dump: AlignedDump, tap: Tap) -> torch.dtype | None:
+    """Dumps are often upcast, so this goes by the values, not by the type that stores them."""
+    return narrowest(dump.value(tap)[dump.frame(tap).held])
 
 
-def _held_in(evidence: Evidence, tap: Tap) -> torch.dtype | None:
-    return narrowest(evidence.value(tap)[evidence.frame(tap).held])
+def _votes(dump: AlignedDump, taps: Sequence[Tap]) -> Votes:
+    return {tap: dtype for tap in taps[:VOTERS] if (dtype := held_in(dump, tap))}
 
 
-def _last_computed_input(evidence: Evidence) -> torch.dtype | None:
+def _middle(dtypes: Sequence[torch.dtype]) -> torch.dtype:
+    """The narrowest type that holds at least half of them."""
+    return sorted(dtypes, key=NARROWEST_FIRST.index)[(len(dtypes) - 1) // 2]
+
+
+def _elected(dump: AlignedDump, votes: Votes) -> torch.dtype | None:
+    """None if the taps disagree in a way that either precision would explain."""
+    # A 16-bit engine may keep its stream, its logits and its routing weights in float32, so it
+    # says little that those are wide.
+    ends = {unit.output for unit in dump.units if unit.kind in ("block", "layer")}
+    stream = [dtype for tap, dtype in votes.items() if tap.name in ends]
+    others = {
+        tap: dtype
+        for tap, dtype in votes.items()
+        if tap.name not in ends
+        and (dtype.itemsize == 2 or (tap.rows != "logits" and tap.kind != "weights"))
+    }
+    wide_stream = len(stream) > 1 and all(dtype.itemsize > 2 for dtype in stream)
+    counted = [*others.values(), *([] if wide_stream and others else stream)]
+    elected = _middle(counted or list(votes.values()))
+    if branches := [dtype for tap, dtype in others.items() if tap.is_branch]:
+        elected = min(elected, _middle(branches), key=NARROWEST_FIRST.index)
+    alone = elected.itemsize == 2 and sum(dtype.itemsize == 2 for dtype in votes.values()) == 1
+    return None if alone and len(votes) > 2 else elected
+
+
+def _last_computed_input(dump: AlignedDump) -> torch.dtype | None:
     """For dumps from pre-hooks. Where judging starts from a tap, the user may have made that up,
     in a narrower type than the backend's."""
-    first = next(unit.paths[0] for unit in evidence.units if unit.kind == "layer")
+    first = next(unit.paths[0] for unit in dump.units if unit.kind == "layer")
     embeddings = (first, f"{first}.input_layernorm")
-    taps = [t for t in evidence.taps.values() if t.kind == "input" and t.module not in embeddings]
-    dtype = _held_in(evidence, taps[-1]) if taps else None
-    starts_from_a_tap = evidence.incomplete or not evidence.part.whole
+    taps = [t for t in dump.taps.values() if t.kind == "input" and t.module not in embeddings]
+    dtype = held_in(dump, taps[-1]) if taps else None
+    starts_from_a_tap = dump.incomplete or not dump.part.whole
     return None if dtype and dtype.itemsize == 2 and starts_from_a_tap else dtype
 
 
-def backend_precision(evidence: Evidence, declared: Precision) -> dict[str, torch.dtype] | None:
-    """The precision of each half of the model. Engines upcast some taps, so the narrowest wins.
+def _without_outputs(dump: AlignedDump) -> torch.dtype | None:
+    """Routing weights and KDA's state are float32 in every precision, and so show nothing."""
+    others = [tap for tap in dump.taps.values() if tap.kind in ("cache", "weights")]
+    shown = [dtype for dtype in _votes(dump, others).values() if dtype != torch.float32]
+    shown += filter(None, [_last_computed_input(dump)])
+    return min(shown, key=NARROWEST_FIRST.index, default=None)
 
-    None if the dump holds only what is alike in every precision, such as a router's taps.
-    """
+
+def backend_precision(dump: AlignedDump, declared: Precision) -> dict[str, torch.dtype | None]:
+    """The precision of each half of the model; None where the dump does not show it."""
     if not isinstance(declared, Mapping):
         declared = {} if declared is None else dict.fromkeys(HALVES, declared)
     if unknown := declared.keys() - set(HALVES):
         raise InputError(f"precision: {min(unknown)!r} is neither 'vision' nor 'text'")
-    found: dict[str, list[torch.dtype]] = {half: [] for half in HALVES}
-    upcast: list[torch.dtype] = []  # from taps that 16-bit engines often compute in float32
-    for tap in evidence.taps.values():
-        half = evidence.units[tap.unit].half
-        if half in declared or torch.bfloat16 in found[half]:
-            continue
-        if tap.kind == "cache":
-            if not found[half] and (dtype := _held_in(evidence, tap)):
-                upcast.append(dtype)
-        elif (_is_computed(tap) or tap.kind == "weights") and (dtype := _held_in(evidence, tap)):
-            often_upcast = tap.rows == "logits" or tap.kind == "weights"
-            (upcast if often_upcast and dtype.itemsize > 2 else found[half]).append(dtype)
-    given = {half: parse_dtype(dtype) for half, dtype in declared.items()}
-    anywhere = [*found["vision"], *found["text"], *upcast, *given.values()]
-    if not given and not any(map(_is_computed, evidence.taps.values())):
-        if dtype := _last_computed_input(evidence):
-            anywhere.append(dtype)
-        elif set(anywhere) <= {torch.float32}:
-            return None
-    return {
-        half: given.get(half)
-        or min(found[half] or anywhere, key=NARROWEST_FIRST.index, default=torch.float32)
-        for half in HALVES
-    }
+    found: dict[str, torch.dtype | None] = {half: parse_dtype(x) for half, x in declared.items()}
+    only_upcast = set()
+    for half in (half for half in HALVES if half not in found):
+        # Embeddings are copies of bfloat16 weights in any precision, and inputs may be anything.
+        taps = [t for t in dump.taps.values() if dump.units[t.unit].half == half]
+        outputs = [tap for tap in taps if tap.kind == "output" and tap.rows != "ids"]
+        weights = [tap for tap in taps if tap.kind == "weights" and outputs]
+        if votes := _votes(dump, outputs + weights):
+            found[half] = _elected(dump, votes)
+            if all(tap.rows == "logits" or tap.kind == "weights" for tap in votes):
+                only_upcast.add(half)
+    if not found:
+        return dict.fromkeys(HALVES, _without_outputs(dump))
+    # A half that shows nothing, or only logits that may have been upcast, follows the other.
+    if "text" in only_upcast and (vision := found.get("vision")) and (text := found["text"]):
+        found["text"] = text if text.itemsize == 2 else min(text, vision, key=NARROWEST_FIRST.index)
+    return {half: found.get(half, next(iter(found.values()))) for half in HALVES}

@@ -1,6 +1,9 @@
-"""Anchored runs: at each tap that the dump holds, keep our value, then carry on with theirs."""
+"""Anchored runs: at each tap that the dump holds, keep our value, then carry on with theirs.
 
-from collections.abc import Callable, Mapping, Sequence
+So each stage starts from the backend's own input, and answers only for the error that it adds.
+"""
+
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -11,22 +14,26 @@ from torch import Tensor, nn
 
 from kimi_ref.common.op import Op
 from kimi_ref.model import Kimi
-from kimi_ref.parity.judge.choices import Contest
-from kimi_ref.parity.judge.evidence import Evidence
-from kimi_ref.parity.judge.honest import Change
+from kimi_ref.parity.judge.aligning import AlignedDump
+from kimi_ref.parity.judge.choices import Choice
+from kimi_ref.parity.judge.declarations import apply_declaration
+from kimi_ref.parity.judge.parts import Contributions
+from kimi_ref.parity.judge.rough import RoughArithmetic
+from kimi_ref.parity.surgery.calls import after_call
 from kimi_ref.parity.surgery.copies import copy_of
 from kimi_ref.parity.surgery.wide_sums import widen_sums
-from kimi_ref.parity.taps.stages import Stages, State
+from kimi_ref.parity.taps.stages import State
 from kimi_ref.parity.taps.table import Tap, hook
 
-Overrides = Mapping[str, Callable[[Contest], Tensor]]
+Overrides = Mapping[str, Callable[[Choice], Tensor]]
 """What to choose where the dump doesn't say, by the name of the choice's tap."""
 
 
 @dataclass(frozen=True)
 class Arithmetic:
     dtypes: Mapping[str, torch.dtype]  # by half of the model
-    changes: Sequence[Change] = ()
+    declared: tuple[str, ...] = ()
+    rough: int | None = None  # the seed of a rough twin
     mistake: Callable[[nn.Module, str], None] | None = None  # takes a module and its path
 
 
@@ -34,19 +41,21 @@ GOLDEN = Arithmetic({"vision": torch.float64, "text": torch.float64})
 
 
 @dataclass
-class Run:
+class Replay:
+    """What one anchored run computed."""
+
     state: State
-    values: dict[str, Tensor] = field(default_factory=dict)  # [R, width], of the last unit
-    contests: dict[str, Contest] = field(default_factory=dict)
-    valid: dict[str, Tensor] = field(default_factory=dict)  # [R], for the dump's choices
+    values: dict[str, Tensor] = field(default_factory=dict)  # [R, W], of its last unit
+    choices: dict[str, Choice] = field(default_factory=dict)
+    contributions: Contributions | None = None  # of its last unit, if asked for
 
     @property
-    def choices(self) -> Overrides:
+    def same_choices(self) -> Overrides:
         """Makes another run choose as this one did."""
-        return {name: partial(_as_used, contest) for name, contest in self.contests.items()}
+        return {name: partial(_as_used, choice) for name, choice in self.choices.items()}
 
 
-def _as_used(leader: Contest, _: Contest) -> Tensor:
+def _as_used(leader: Choice, _: Choice) -> Tensor:
     return leader.used
 
 
@@ -61,109 +70,111 @@ def row_errors(value: Tensor, golden: Tensor) -> Tensor:
     return errors.where(errors < 1e30, torch.inf)
 
 
-class Replayer:
-    def __init__(self, evidence: Evidence) -> None:
-        self.evidence, self.stages = evidence, Stages(evidence.case)
-        self.taps = list(evidence.table.values())
-        self.order = {tap.name: n for n, tap in enumerate(self.taps)}
-        self.held: dict[int, list[Tap]] = {n: [] for n in range(len(evidence.units))}
-        self.choosers: dict[int, list[Tap]] = {n: [] for n in range(len(evidence.units))}
-        for tap in evidence.table.values():
-            if tap.name in evidence.taps:
-                self.held[tap.unit].append(tap)
-            if tap.kind == "choice":
-                self.choosers[tap.unit].append(tap)
+def replay(
+    dump: AlignedDump,
+    arithmetic: Arithmetic,
+    units: range,
+    state: State,
+    overrides: Overrides | None = None,
+    until: Tap | None = None,
+    take_apart: bool = False,
+) -> Replay:
+    """Run some units from `state`, or only as far as the tap `until`."""
+    run = _Run(dump, arithmetic, overrides or {}, until, Replay(state))
+    with suppress(_Reached):
+        for index in units:
+            run.result.values = {}
+            run.result.state = run.unit(index, take_apart and index == units[-1])
+    return run.result
 
-    def theirs(self, tap: Tap, ours: Tensor) -> Tensor:
-        """The dump's value, lined up with ours."""
-        value = self.evidence.value(tap)
-        if tap.kind == "weights" and tap.name.replace("_weight", "_idx") not in self.evidence.taps:
-            return value.sort(-1).values.gather(-1, ours.argsort(-1).argsort(-1))
-        return value
 
-    def run(
-        self,
-        arithmetic: Arithmetic,
-        units: range,
-        state: State,
-        overrides: Overrides,
-        until: Tap | None = None,
-    ) -> Run:
-        run = Run(state)
-        with suppress(_Reached):
-            for index in units:
-                run.values = {}
-                run.state = self._run_unit(arithmetic, index, run, overrides, until)
-        return run
+@dataclass
+class _Run:
+    dump: AlignedDump
+    arithmetic: Arithmetic
+    overrides: Overrides
+    until: Tap | None
+    result: Replay
 
-    def _run_unit(
-        self, arithmetic: Arithmetic, index: int, run: Run, overrides: Overrides, until: Tap | None
-    ) -> State:
-        evidence, unit, (x, _) = self.evidence, self.evidence.units[index], run.state
-        unknown = evidence.incomplete and x is not None and bool(x.isnan().all())
-        if unknown and unit.kind in ("block", "layer") and not self.held[index]:
-            assert x is not None  # nothing to learn here, and its weights may be absent
-            stacked = unit.kind == "layer" and evidence.model.config.text.block_size
-            return State(x, (x,) if stacked else ())
-        model = copy_of(evidence.model, arithmetic.dtypes[unit.half], unit.paths)
+    def __post_init__(self) -> None:
+        seed = self.arithmetic.rough
+        self.rough = None if seed is None else RoughArithmetic(seed)
+
+    def _as_the_backend_had_it(self, x: Tensor) -> Tensor:
+        """A tap may be a rounded copy of a wider value, as of a float32 stream."""
+        return self.rough.reround(x) if self.rough else x
+
+    def _altered_copy(self, index: int) -> Kimi:
+        unit, arithmetic, rough = self.dump.units[index], self.arithmetic, self.rough
+        model = copy_of(self.dump.model, arithmetic.dtypes[unit.half], unit.paths)
         for path in unit.paths:
+            module = model.get_submodule(path)
             if arithmetic.mistake:
-                arithmetic.mistake(model.get_submodule(path), path)
-            for change in arithmetic.changes:
-                change(model.get_submodule(path))
+                arithmetic.mistake(module, path)
+            for name in arithmetic.declared:
+                apply_declaration(name, module, rough.stretch if rough else 1.0)
+            if rough:
+                rough.apply(module, model.dtype, self.dump.case.steps)
             if model.like.is_cpu and model.dtype.itemsize == 2:
-                widen_sums(model.get_submodule(path))
+                widen_sums(module)
+        return model
+
+    def unit(self, index: int, take_apart: bool) -> State:
+        dump, unit, (x, blocks) = self.dump, self.dump.units[index], self.result.state
+        held, has_branches = dump.held_in[index], unit.kind in ("block", "layer")
+        if x is not None and dump.incomplete and has_branches and not held and x.isnan().all():
+            # Nothing to learn here, and its weights may be absent.
+            stacked = unit.kind == "layer" and dump.model.config.text.block_size
+            return State(x, (x,) if stacked else ())
+        model = self._altered_copy(index)
         # Hooks on inputs go in front of those already there, so they are added last to first.
-        inputs = [tap for tap in self.held[index] if tap.kind == "input"]
-        others = [tap for tap in self.held[index] if tap.kind not in ("input", "choice")]
-        for tap in inputs[::-1] + others:
-            # Only a mistake lets padding matter, and then it is the backend's padding.
-            hook(model, tap, partial(self._anchor, tap, run, bool(arithmetic.mistake), until))
+        inputs = [tap for tap in held if tap.kind == "input"]
+        for tap in inputs[::-1] + [tap for tap in held if tap.kind not in ("input", "choice")]:
+            hook(model, tap, partial(self._anchor, tap))
+        if take_apart and has_branches and held and x is not None:
+            path = unit.paths[0]
+            self.result.contributions = Contributions(model.get_submodule(path), path, x.shape[:-1])
+        if x is not None:
+            x, *rest = (self._as_the_backend_had_it(y.to(model.like)) for y in (x, *blocks))
+            blocks = tuple(rest)
         with ExitStack() as hooks:  # left in place, these would tie the run into a cycle
-            for tap in self.choosers[index]:
-                choose = partial(self._choose, tap, run, overrides.get(tap.name), until)
-                hooks.enter_context(model.get_submodule(tap.module).register_forward_hook(choose))
-            if until is not None:
-                self._skip_known_attention(model, index, until)
-            return self.stages.run(model, unit, run.state, evidence.head_positions)
+            for tap in dump.choices_in[index]:
+                chooser = model.get_submodule(tap.module.removesuffix(".choose"))
+                bias = getattr(chooser, "e_score_correction_bias", None)
+                op = chooser.get_submodule("choose")
+                hooks.enter_context(after_call(op, partial(self._choose, tap, op, bias)))
+            if self.until is not None:
+                self._skip_known_attention(model, f"{unit.paths[0]}.self_attn", self.until)
+            return dump.stages.run(model, unit, State(x, blocks), dump.head_positions)
 
-    def _skip_known_attention(self, model: Kimi, index: int, until: Tap) -> None:
+    def _skip_known_attention(self, model: Kimi, path: str, until: Tap) -> None:
         """Attention's result is about to be replaced by the dump's, so don't compute it."""
-        path = f"{self.evidence.units[index].paths[0]}.self_attn"
-        tap = self.evidence.taps.get(path)
-        if (
-            tap is None
-            or until.module.startswith(path)
-            or self.order[path] > self.order[until.name]
-        ):
-            return
-        known = self.evidence.value(tap).nan_to_num(0, 0, 0)
-        stand_in = Op(lambda x, *_: (known.to(x).view_as(x), None))
-        model.set_submodule(path, stand_in)
+        tap, order = self.dump.taps.get(path), self.dump.order
+        if tap and order[path] < order[until.name] and not until.module.startswith(path):
+            known = self.dump.value(tap).nan_to_num(0, 0, 0)
+            model.set_submodule(path, Op(lambda x, *_: (known.to(x).view_as(x), None)))
 
-    def _anchor(
-        self, tap: Tap, run: Run, padding: bool, until: Tap | None, value: Tensor
-    ) -> Tensor:
-        held = self.evidence.frame(tap).held
-        ours = run.values[tap.name] = value.reshape(len(held), -1)
-        if tap == until:
+    def _anchor(self, tap: Tap, value: Tensor) -> Tensor:
+        held = self.dump.frame(tap).held
+        ours = self.result.values[tap.name] = value.reshape(len(held), -1)
+        if tap == self.until:
             raise _Reached
-        theirs = self.theirs(tap, ours).to(value.dtype)
-        usable = theirs.sum(-1, dtype=torch.float64).isfinite() & (held | padding)
-        return (theirs if usable.all() else torch.where(usable[:, None], theirs, ours)).reshape_as(
-            value
-        )
+        theirs = self._as_the_backend_had_it(self.dump.lined_up(tap, ours).to(value.dtype))
+        # Only a mistake lets padding matter, and then it is the backend's padding.
+        usable = theirs.sum(-1, dtype=torch.float64).isfinite()
+        usable &= held | bool(self.arithmetic.mistake)
+        anchored = theirs if usable.all() else torch.where(usable[:, None], theirs, ours)
+        return anchored.reshape_as(value)
 
     def _choose(
-        self, tap: Tap, run: Run, override: Any, until: Tap | None, op: Any, args: Any, own: Tensor
+        self, tap: Tap, op: Op, bias: Tensor | None, arguments: dict[str, Any], own: Tensor
     ) -> Tensor:
-        frame = self.evidence.frame(tap)
-        contest = run.contests[tap.name] = Contest(op, args, own, frame.leading[0])
-        if tap.name in self.evidence.taps:
-            chosen, run.valid[tap.name] = contest.tidy(self.evidence.value(tap))
-            contest.used = torch.where(frame.held[:, None], chosen, contest.own)
-        elif override:
-            contest.used = override(contest)
-        if tap == until:
+        frame = self.dump.frame(tap)
+        choice = self.result.choices[tap.name] = Choice(op, arguments, own, frame.leading[0], bias)
+        if tap.name in self.dump.taps:
+            choice.follow(self.dump.value(tap), frame.held)
+        elif override := self.overrides.get(tap.name):
+            choice.used = override(choice)
+        if tap == self.until:
             raise _Reached
-        return contest.used.view_as(own)
+        return choice.used.view_as(own)

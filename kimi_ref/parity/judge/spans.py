@@ -1,22 +1,23 @@
-"""Cuts a dump into stretches that can be judged without running what precedes them."""
+"""Cuts a dump into spans: runs of units that can be judged without running what precedes them."""
 
 from functools import cached_property
 
 from torch import Tensor
 
-from kimi_ref.parity.judge.replay import GOLDEN, Replayer
+from kimi_ref.parity.judge.aligning import AlignedDump
+from kimi_ref.parity.judge.replay import GOLDEN, replay
 from kimi_ref.parity.taps.stages import State, reads_embedding, state_taps
 
 
 class Spans:
-    def __init__(self, replayer: Replayer) -> None:
-        self.replayer, self.evidence = replayer, replayer.evidence
-        self.config, units = self.evidence.model.config, self.evidence.units
+    def __init__(self, dump: AlignedDump) -> None:
+        self.dump = dump
+        self.config, units = self.dump.model.config, self.dump.units
         self.embedding = next(n for n, unit in enumerate(units) if unit.kind == "embedding")
-        case = self.evidence.case
+        case = self.dump.case
         # The tower matters to the text only where its features are merged into the prompt.
         self.text_stands_alone = case.prompt is None
-        judged = {tap.unit for tap in self.evidence.judged}
+        judged = {tap.unit for tap in self.dump.judged}
         starts = [n for n in range(max(judged) + 1) if n == 0 or self._can_start(n)]
         self.ranges = [
             range(start, max(inside) + 1)
@@ -26,8 +27,8 @@ class Spans:
 
     def _taps_before(self, index: int) -> list[str] | None:
         # A unit's own input is judged against the unit before, unless that is outside the part.
-        own = not self.evidence.part.holds(self.evidence.units[index - 1].paths[0])
-        return state_taps(self.config, index, self.evidence.taps.__contains__, own)
+        own = not self.dump.part.holds(self.dump.units[index - 1].paths[0])
+        return state_taps(self.config, index, self.dump.taps.__contains__, own)
 
     def _can_start(self, index: int) -> bool:
         if index == self.embedding and self.text_stands_alone:
@@ -37,16 +38,16 @@ class Spans:
         first_block = (
             self.text_stands_alone or self._taps_before(self.embedding) or self._given_embedding
         )
-        return bool(first_block) or not reads_embedding(self.config, self.evidence.units[index])
+        return bool(first_block) or not reads_embedding(self.config, self.dump.units[index])
 
     @property
     def _given_embedding(self) -> str | None:
-        names = (f"{self.evidence.model.text_prefix}model.layers.0.input", "inputs_embeds")
-        return next((name for name in names if name in self.evidence.taps), None)
+        names = (f"{self.dump.model.text_prefix}model.layers.0.input", "inputs_embeds")
+        return next((name for name in names if name in self.dump.taps), None)
 
     def _read(self, name: str) -> Tensor:
-        tap = self.evidence.taps[name]
-        frame, value = self.evidence.frame(tap), self.evidence.value(tap).double()
+        tap = self.dump.taps[name]
+        frame, value = self.dump.frame(tap), self.dump.value(tap).double()
         return (
             value.nan_to_num(0, 0, 0).masked_fill(~frame.held[:, None], 0).view(*frame.leading, -1)
         )
@@ -56,7 +57,7 @@ class Spans:
         if name := self._given_embedding:
             return self._read(name)
         unit = range(self.embedding, self.embedding + 1)
-        x = self.replayer.run(GOLDEN, unit, self.state_before(self.embedding), {}).state.x
+        x = replay(self.dump, GOLDEN, unit, self.state_before(self.embedding)).state.x
         assert x is not None
         return x
 
@@ -64,6 +65,6 @@ class Spans:
         if index == 0 or (index == self.embedding and self.text_stands_alone):
             return State()
         x, *blocks = map(self._read, self._taps_before(index) or [])
-        if reads_embedding(self.config, self.evidence.units[index]):
+        if reads_embedding(self.config, self.dump.units[index]):
             blocks.insert(0, self._first_block)
         return State(x, tuple(blocks))

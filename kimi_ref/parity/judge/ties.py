@@ -1,152 +1,152 @@
-"""Near-ties that the dump doesn't record: a token over budget proves nothing until the other
-choice has been tried."""
+"""Near-ties that the dump doesn't record.
 
-from collections.abc import Iterator
+A token that went to another expert is far off, and honestly so. A row over budget therefore proves
+nothing until the other choices within the margin have been tried.
+"""
+
+from collections.abc import Callable, Iterator
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from kimi_ref.parity.judge.budget import Budget
-from kimi_ref.parity.judge.choices import Contest
-from kimi_ref.parity.judge.replay import GOLDEN, row_errors
-from kimi_ref.parity.judge.window import Window, imposing
+from kimi_ref.parity.judge.choices import Choice
+from kimi_ref.parity.judge.dataflow import open_choices, stays_in_its_token
+from kimi_ref.parity.judge.replay import GOLDEN, Replay, row_errors
+from kimi_ref.parity.judge.runs import Flips, Runs, imposing
 from kimi_ref.parity.taps.table import Tap
 
-ROUNDS = 64  # each tries one other choice for every token that is over budget
+ROUNDS = 64  # each tries one other choice for every row that is over budget
 # Under a budget this small a flip cannot hide: a token within it passed nothing on.
 FLIPS_STAND_OUT = 1e-3
 
-Proposal = tuple[str, int, tuple[int, ...]]  # the choice's tap, its row, and what to choose
+
+class Flip(NamedTuple):
+    site: str  # the choice's tap
+    token: int
+    chosen: tuple[int, ...]
 
 
-class Ties:
-    """The open near-ties that bear on each row of one tap."""
+class _Counts(NamedTuple):
+    """For each row of a tap, the near-ties that bear on it."""
 
-    def __init__(self, window: Window, tap: Tap, budget: Budget, further: int) -> None:
-        self.window, self.tap, self.budget = window, tap, budget
-        self.frame, self.sites = window.evidence.frame(tap), window.open_choices(tap)
-        self.margins = {site.name: window.budget(site, further).worst for site in self.sites}
-        self.spreads = {site.name: not window.stays_in_its_token(site, tap) for site in self.sites}
-        self.contests = dict(window.golden.contests)
+    own: Tensor  # in its own token
+    entangled: Tensor  # those of them that can move the scores of another choice
+    earlier: Tensor  # in earlier tokens, if attention can have carried their effect
 
-    def _near(self, name: str) -> Tensor:
+
+class NearTies:
+    """`shares` gives, for any golden run, how much of its budget each row of the tap then uses."""
+
+    def __init__(
+        self, runs: Runs, tap: Tap, rough: int, shares: Callable[[Replay], Tensor], budget: float
+    ) -> None:
+        self.runs, self.tap, self.shares_in = runs, tap, shares
+        self.frame, self.flips_stand_out = runs.dump.frame(tap), budget < FLIPS_STAND_OUT
+        self.sites = open_choices(runs.dump, runs.units, tap)
+        self.margins = {site.name: runs.choice_stage(site, rough).margins for site in self.sites}
+        self.spreads = {s.name: not stays_in_its_token(runs.dump, s, tap) for s in self.sites}
+        self.choices, self.shares = dict(runs.golden.choices), shares(runs.golden)
+
+    def _near(self, site: str) -> Tensor:
         """[B * T] the tokens with a near-tie at one choice."""
-        evidence = self.window.evidence
-        real = evidence.frame(evidence.table[name]).real
-        return (self.contests[name].lead <= self.margins[name]) & real
+        real = self.runs.dump.frame(self.runs.dump.table[site]).real
+        return (self.choices[site].lead <= self.margins[site]) & real
 
-    def _counts(self, bad: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """For each row: ties in its own token, those of them that can move other scores, and
-        ties in earlier tokens."""
-        own, entangled, earlier = torch.zeros(3, len(bad), dtype=torch.long, device=bad.device)
+    def _counts(self) -> _Counts:
+        counts = _Counts(*torch.zeros(3, *self.shares.shape).to(self.shares.device, torch.long))
         if (token := self.frame.token) is None:
-            return own, entangled, earlier
-        for name, spreads in self.spreads.items():
-            near = self._near(name).long()
-            own += near[token]
-            if spreads or name != self.sites[-1].name:
-                entangled += near[token]
+            return counts
+        for site, spreads in self.spreads.items():
+            near = self._near(site).long()
+            counts.own.add_(near[token])
+            if spreads or site != self.sites[-1].name:
+                counts.entangled.add_(near[token])
             if spreads:
-                near = near * self._in_doubt(bad, len(near))
-                so_far = near.view(self.contests[name].batch, -1).cumsum(1).flatten()
-                earlier += (so_far - near)[token]
-        return own, entangled, earlier
+                if self.flips_stand_out and self.tap.rows != "sequences":
+                    near[token[self.frame.held & (self.shares <= 1)]] = 0
+                so_far = near.view(self.choices[site].batch, -1).cumsum(1).flatten()
+                counts.earlier.add_((so_far - near)[token])
+        return counts
 
-    def _in_doubt(self, bad: Tensor, tokens: int) -> Tensor:
-        """[B * T] the tokens in which a flip may have happened."""
-        doubt = torch.ones(tokens, dtype=torch.bool, device=bad.device)
-        if self.budget.worst < FLIPS_STAND_OUT and self.tap.rows != "sequences":
-            assert self.frame.token is not None
-            doubt[self.frame.token[self.frame.held & ~bad]] = False
-        return doubt
+    def untouched(self) -> Tensor:
+        """[R] the rows that no near-tie can have changed."""
+        counts = self._counts()
+        return self.frame.held & (counts.own + counts.earlier == 0)
 
-    def untouched(self, errors: Tensor) -> Tensor:
-        """[R] the rows that no open near-tie can have changed."""
-        own, _, earlier = self._counts(errors > self.budget.worst)
-        return self.frame.held & (own + earlier == 0)
-
-    def _untried(self, row: int, unseen: Tensor) -> Iterator[Proposal]:
+    def _alternatives(self, row: int, unseen: Tensor) -> Iterator[Flip]:
+        """In the row's own token first, then in earlier tokens that have no row to show a flip."""
         assert self.frame.token is not None
         token = int(self.frame.token[row])
-        places = [(token, name) for name in self.spreads]
-        for name in (name for name, spreads in self.spreads.items() if spreads):
-            first = token - token % self.contests[name].tokens
-            hidden = (self._near(name) & unseen)[first:token].nonzero().flatten() + first
-            places += [(earlier, name) for earlier in hidden.tolist()]
-        for place, name in sorted(
-            places, key=lambda p: (-p[0], float(self.contests[p[1]].lead[p[0]]))
-        ):
-            if self.contests[name].lead[place] <= self.margins[name]:
-                for choice in self.contests[name].alternatives(place, self.margins[name]):
-                    if (self.tap.name, name, place, choice) not in self.window.tried:
-                        yield name, place, choice
+        places = [(token, site) for site in self.spreads]
+        for site in (site for site, spreads in self.spreads.items() if spreads):
+            first = token - token % self.choices[site].tokens
+            hidden = (self._near(site) & unseen)[first:token].nonzero().flatten() + first
+            places += [(earlier, site) for earlier in hidden.tolist()]
+        for place, site in sorted(places, key=lambda p: (-p[0], self.choices[p[1]].lead[p[0]])):
+            choice, margin = self.choices[site], float(self.margins[site][place])
+            if choice.lead[place] <= margin:
+                yield from (Flip(site, place, x) for x in choice.alternatives(place, margin))
 
-    def _proof(self, errors: Tensor, spent: list[int]) -> Tensor:
+    def _certain(self, exhausted: list[int]) -> Tensor:
         """[R] the rows whose error no legitimate choice explains.
 
         Trying one swap at a time is as good as trying all while the swaps act independently,
         which they do within one token's last choice, or when there are only two.
         """
-        own, entangled, earlier = self._counts(errors > self.budget.worst)
-        simple = entangled + earlier == 0
-        if self.budget.worst < FLIPS_STAND_OUT:
-            simple |= (own + earlier <= 2) & self._first_bad(errors)
-        proven = self.untouched(errors)
-        proven[spent] |= simple[spent]
-        return proven
+        counts, certain = self._counts(), self.untouched()
+        independent = counts.entangled + counts.earlier == 0
+        if self.flips_stand_out:
+            first_bad = (self.shares > 1).view(self.frame.leading[0], -1).cumsum(1).flatten() == 1
+            independent |= (counts.own + counts.earlier <= 2) & first_bad
+        certain[exhausted] |= independent[exhausted]
+        return certain
 
-    def _first_bad(self, errors: Tensor) -> Tensor:
-        bad = (errors > self.budget.worst).view(self.frame.leading[0], -1)
-        return (bad.cumsum(1) == 1).flatten()
-
-    def settle(self) -> Tensor:
-        """Adopt the other choices that bring the dump closer. Returns the rows beyond doubt."""
-        window, tap, errors = self.window, self.tap, self.window.errors(self.tap)
-        if not self.sites or self.frame.token is None:
-            return self.frame.held
-        unseen = torch.ones(
-            len(self._near(self.sites[0].name)), dtype=torch.bool, device=errors.device
-        )
+    def settle(self, tried: set[Flip]) -> Tensor:
+        """Adopt the flips that bring the dump closer, and return the rows that are beyond doubt."""
+        runs, tap, frame = self.runs, self.tap, self.frame
+        if not self.sites or frame.token is None:
+            return frame.held
+        unseen = torch.ones_like(self._near(self.sites[0].name))
         if tap.rows != "sequences":
-            unseen[self.frame.token[self.frame.held]] = False
-        changed = False
-        spent: list[int] = []
+            unseen[frame.token[frame.held]] = False
+        flips, exhausted = runs.flips, list[int]()
         for _ in range(ROUNDS):
-            bad = errors > self.budget.worst
-            if not bad.any() or (bad & self.untouched(errors)).any():
+            bad = self.shares > 1
+            if not bad.any() or (bad & self.untouched()).any():
                 break
-            proposals: dict[int, Proposal] = {}
-            spent, taken = [], set()
+            trials: dict[int, Flip] = {}
+            exhausted, tokens = [], set()
             for row in bad.nonzero().flatten().tolist():
-                if (proposal := next(self._untried(row, unseen), None)) is None:
-                    spent.append(row)
-                elif proposal[1] not in taken:
-                    proposals[row] = proposal
-                    taken.add(proposal[1])
-            if not proposals or (bad & self._proof(errors, spent)).any():
+                flip = next((x for x in self._alternatives(row, unseen) if x not in tried), None)
+                if flip is None:
+                    exhausted.append(row)
+                elif flip.token not in tokens:
+                    trials[row] = flip
+                    tokens.add(flip.token)
+            if not trials or (bad & self._certain(exhausted)).any():
                 break
-            window.tried |= {(tap.name, *proposal) for proposal in proposals.values()}
-            trial = window.errors(tap, window.replay(GOLDEN, imposing(self._with(proposals)), tap))
-            if better := {
-                row: p for row, p in proposals.items() if trial[row] < 0.98 * errors[row]
-            }:
-                window.flips, changed, spent = self._with(better), True, []
-                run = window.replay(GOLDEN, imposing(window.flips), tap)
-                errors, self.contests = window.errors(tap, run), self.contests | run.contests
-        if changed:
-            window.rerun()
-        return self._proof(errors, spent)
-
-    def _with(self, proposals: dict[int, Proposal]) -> dict[str, dict[int, tuple[int, ...]]]:
-        flips = {name: dict(rows) for name, rows in self.window.flips.items()}
-        for name, row, choice in proposals.values():
-            flips.setdefault(name, {})[row] = choice
-        return flips
+            tried.update(trials.values())
+            shares = self.shares_in(runs.replay(GOLDEN, imposing(_with(flips, trials)), tap))
+            if better := {r: x for r, x in trials.items() if shares[r] < 0.98 * self.shares[r]}:
+                flips, exhausted = _with(flips, better), []
+                run = runs.replay(GOLDEN, imposing(flips), tap)
+                self.shares, self.choices = self.shares_in(run), self.choices | run.choices
+        if flips is not runs.flips:
+            runs.adopt(flips)
+        return self._certain(exhausted)
 
     def reach(self) -> float:
         """The median row's error when every near-tie goes the other way: more than chance does."""
-        flipped = {n: partial(Contest.with_ties_flipped, margin=m) for n, m in self.margins.items()}
-        ours = self.window.golden.values[self.tap.name]
-        other = self.window.replay(GOLDEN, flipped, self.tap).values[self.tap.name]
+        flipped = {n: partial(Choice.with_ties_flipped, margin=m) for n, m in self.margins.items()}
+        ours = self.runs.golden.values[self.tap.name]
+        other = self.runs.replay(GOLDEN, flipped, self.tap).values[self.tap.name]
         return float(row_errors(other, ours)[self.frame.real].median())
+
+
+def _with(flips: Flips, more: dict[int, Flip]) -> Flips:
+    joined = {site: dict(rows) for site, rows in flips.items()}
+    for flip in more.values():
+        joined.setdefault(flip.site, {})[flip.token] = flip.chosen
+    return joined

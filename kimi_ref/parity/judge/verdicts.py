@@ -1,119 +1,180 @@
-"""The verdict on one tap."""
+"""The verdict on one tap: run the tests, with more twins while the answer is in doubt."""
 
-import math
-from dataclasses import replace
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
 
+import torch
 from torch import Tensor
 
 from kimi_ref.errors import InputError
-from kimi_ref.parity.judge.budget import TYPICAL_ROWS, Budget
-from kimi_ref.parity.judge.choices import same_sets
-from kimi_ref.parity.judge.ties import Ties
-from kimi_ref.parity.judge.window import Window
-from kimi_ref.parity.report import TapResult
-from kimi_ref.parity.report.results import Status
+from kimi_ref.parity.judge.choice_tests import ChoiceStage, each_choice, one_way_flips
+from kimi_ref.parity.judge.coverage import stretch_of
+from kimi_ref.parity.judge.dataflow import open_choices, stage_taps
+from kimi_ref.parity.judge.gains import Regression
+from kimi_ref.parity.judge.noise import rms
+from kimi_ref.parity.judge.replay import Replay
+from kimi_ref.parity.judge.runs import Runs
+from kimi_ref.parity.judge.stage import HUGE, Stage
+from kimi_ref.parity.judge.ties import Flip, NearTies
+from kimi_ref.parity.judge.value_tests import POOLED_ROWS, median_row, row_shares, run_tests
+from kimi_ref.parity.report.results import Measure, Status, TapResult
 from kimi_ref.parity.taps.table import Tap
 
-FURTHER_RUNS = 6  # honest runs in other orders, asked for only by a tap that is over budget
-HOPELESS = 4.0  # after two of them, this many budgets is no matter of luck
+# Most taps pass beside the plain twin. The others meet more and more rough twins, until they pass
+# or are so far over budget that further twins would not help: rough twins -> that many budgets.
+HOPELESS = {0: torch.inf, 2: 16.0, 4: 4.0, 8: 1.5, 16: 1.0}
 
 # Above these budgets a pass would mean little. A fault in one branch is diluted by the others,
 # so a stage that spans more than a layer is held to less.
-VAGUE_WITHIN_A_LAYER, VAGUE_ACROSS_LAYERS, VAGUE_TYPICAL = 0.10, 0.05, 0.25
+VAGUE_WITHIN_A_LAYER, VAGUE_ACROSS_LAYERS, VAGUE_BRANCH = 0.10, 0.05, 0.25
 
 
-def _is_vague(stage: list[Tap], budget: Budget) -> bool:
-    branches = sum(tap.is_branch for tap in stage)
-    if any(tap.is_branch for tap in stage[:-1]):
-        return budget.worst > (VAGUE_WITHIN_A_LAYER if branches <= 2 else VAGUE_ACROSS_LAYERS)
-    return budget.typical > VAGUE_TYPICAL
+@dataclass(frozen=True)
+class Outcome:
+    """Of the tests on one tap, beside some number of rough twins."""
+
+    rough: int
+    stage: Stage | ChoiceStage
+    measures: list[Measure]  # on the rows that are beyond doubt
+    shares: Tensor  # [R] how much of its budget each row uses
+    doubtful: bool = False  # some row is over budget, but a near-tie may be why
+
+    @property
+    def share(self) -> float:
+        return max((measure.share for measure in self.measures), default=0.0)
 
 
-def _result(window: Window, tap: Tap, status: Status, errors: Tensor, budget: Budget) -> TapResult:
-    held = errors[window.evidence.frame(tap).held]
-    spread = len(held) >= TYPICAL_ROWS and tap.kind != "choice"
+def _test_values(
+    runs: Runs, tap: Tap, plain: Stage, vague: bool, tried: set[Flip], rough: int
+) -> Outcome:
+    stage = runs.stage(tap, rough) if rough else plain
+    if not rough or not (sites := open_choices(runs.dump, runs.units, tap)):
+        return Outcome(rough, stage, run_tests(stage), row_shares(stage))
+
+    flips, before = runs.flips, stage
+    budget = float(stage.noise.row_budgets[stage.rows].max())
+    ties = NearTies(
+        runs, tap, rough, lambda run: row_shares(before.against(run.values[tap.name])), budget
+    )
+    certain = ties.untouched() if vague else ties.settle(tried)
+    stage = stage if runs.flips is flips else runs.stage(tap, rough)
+    shares, untouched = row_shares(stage), ties.untouched()
+    measures = run_tests(replace(stage, rows=certain, pooled=untouched))
+    for site in sites:
+        measures += one_way_flips(runs.choice_stage(site, rough))
+    if untouched.sum() < POOLED_ROWS:  # even all the ties together can only do so much
+        for median in (m for m in median_row(stage) if m.share > 1):
+            measures.append(replace(median, budget=median.budget + 2 * ties.reach()))
+    stage = replace(stage, pooled=untouched)
+    return Outcome(rough, stage, measures, shares, bool((shares[~certain] > 1).any()))
+
+
+def _test_choice(runs: Runs, tap: Tap, tried: set[Flip], rough: int) -> Outcome:
+    stage = runs.choice_stage(tap, rough)
+    certain, margins = stage.real, stage.margins
+    if rough:  # an earlier choice that went unrecorded may have moved these scores
+
+        def shares_in(run: Replay) -> Tensor:
+            return run.choices[tap.name].shortfall().masked_fill(~stage.real, 0) / margins
+
+        ties = NearTies(runs, tap, rough, shares_in, float(margins[stage.real].median()))
+        certain = ties.settle(tried) | stage.shortfalls.isinf()
+        stage = runs.choice_stage(tap, rough)
+    shares = (stage.shortfalls / stage.margins).nan_to_num(0, torch.inf)
+    measures = [*each_choice(stage, certain), *one_way_flips(replace(stage, real=certain))]
+    return Outcome(rough, stage, measures, shares, bool((shares[~certain] > 1).any()))
+
+
+def _until_sure(test: Callable[[int], Outcome], vague: bool) -> Outcome:
+    for rough, hopeless in HOPELESS.items():
+        outcome = test(rough)
+        passes = outcome.share <= 1 and (vague or not outcome.doubtful or rough >= 4)
+        if passes or outcome.share > hopeless:
+            break
+    return outcome
+
+
+def _is_vague(runs: Runs, tap: Tap, largest: float, usual: float) -> bool:
+    """Whether budgets this large leave too much room for a pass to mean anything."""
+    taps = stage_taps(runs.dump, tap, runs.first_unit)
+    if any(other.is_branch for other in taps[:-1]):
+        within_a_layer = sum(other.is_branch for other in taps) <= 2
+        return largest > (VAGUE_WITHIN_A_LAYER if within_a_layer else VAGUE_ACROSS_LAYERS)
+    return usual > VAGUE_BRANCH
+
+
+def _values_are_vague(runs: Runs, tap: Tap, stage: Stage) -> bool:
+    noise, rows = stage.noise, stage.noise.real
+    # A massive channel makes an L2 budget look small while the other channels are lost in noise.
+    whitened = 1 / rms(noise.golden / noise.element_levels, 1)[rows]
+    budgets = noise.row_budgets[rows].maximum(whitened.nan_to_num(0, 0))
+    usual = float(budgets.median())
+    for parts in (parts for parts in stage.parts if parts.kind == "whole tap"):
+        # Four-bit activations leave each row loose, but the gain of all together is still held.
+        if runs.honest.declared and usual < 1:
+            usual = min(usual, float(Regression(stage, parts).budgets))
+    if _is_vague(runs, tap, float(budgets.max()), usual):
+        return True
+    # A branch that has no tap of its own may be too small to show in the stream.
+    untapped = any(t.is_branch for t in stage_taps(runs.dump, tap, runs.first_unit)[:-1])
+    branches = [parts for parts in stage.parts if parts.kind == "branch" and untapped]
+    return any(Regression(stage, parts).budgets.max() > VAGUE_BRANCH for parts in branches)
+
+
+def _result(runs: Runs, tap: Tap, outcome: Outcome, status: Status, flips: int) -> TapResult:
+    dump, by_test = runs.dump, {measure.test: measure for measure in outcome.measures}
+    held, taps = dump.frame(tap).held, stage_taps(dump, tap, runs.first_unit)
+    if isinstance(stage := outcome.stage, ChoiceStage):
+        errors, budgets = stage.shortfalls, stage.margins
+    else:
+        errors, budgets = stage.row_errors, stage.noise.row_budgets
+    row = int((errors / budgets).nan_to_num(0, torch.inf).masked_fill(~held, -1).argmax())
+    median, missing = by_test.get("median row"), []
+    if status == "inconclusive":
+        missing = [t for t in taps[:-1] if t.standard] + open_choices(dump, runs.units, tap)
     return TapResult(
-        name=window.evidence.dump.spelling(tap.name),
+        name=dump.source.spelling(tap.name),
         tap=tap.name,
         status=status,
-        error=float(errors.max()),
-        budget=budget.worst,
-        typical_error=float(held.median()) if spread else None,
-        typical_budget=budget.typical if spread else None,
-        rows=len(held),
-        rows_over=int((errors > budget.worst).sum()),
+        error=float(errors[row]) if errors[row] < HUGE else torch.inf,
+        budget=float(budgets[row]),
+        typical_error=median.error if median else None,
+        typical_budget=median.budget if median else None,
+        rows=int(held.sum()),
+        rows_over=int((outcome.shares > 1).sum()),
+        flips=flips,
+        taps_to_add=tuple({t.name: None for t in missing if t.name not in dump.taps}),
+        stretch=stretch_of(dump, taps),
+        tests=tuple(outcome.measures),
     )
 
 
-def _judge_choice(window: Window, tap: Tap) -> TapResult:
-    errors, contest = window.errors(tap), window.golden.contests[tap.name]
-    for further in range(FURTHER_RUNS + 1):
-        budget = window.budget(tap, further)
-        share = float(errors.max()) / budget.worst
-        if share <= 1 or math.isinf(share) or (further >= 2 and share > HOPELESS):
-            break
-    ties, status = Ties(window, tap, budget, further), "pass"
-    if share > 1:  # an earlier choice that went unrecorded may have moved these scores
-        certain = errors.isinf() | ties.settle()
-        errors, contest = window.errors(tap), window.golden.contests[tap.name]
-        over = errors > budget.worst
-        status = "fail" if (over & certain).any() else "inconclusive" if over.any() else "pass"
-    if status == "pass" and _is_vague(window.stage(tap), budget):
-        status = "inconclusive"
-    differs = ~same_sets(contest.used, contest.own) & window.evidence.frame(tap).held
-    flips = int((differs & (errors <= budget.worst)).sum())
-    return replace(_result(window, tap, status, errors, budget), flips=flips)  # type: ignore[arg-type]
-
-
-def _judge_values(window: Window, tap: Tap) -> TapResult:
-    held, stage = window.evidence.frame(tap).held, window.stage(tap)
-    errors, budget = window.errors(tap), window.budget(tap)
-    vague = _is_vague(stage, budget)
-    if not window.evidence.value(tap)[held].isfinite().all():
-        return _result(window, tap, "fail", errors, budget)
-    if budget.share(errors[held]) <= 1:
-        return _result(window, tap, "inconclusive" if vague else "pass", errors, budget)
-
-    flipped_before = sum(map(len, window.flips.values()))
-    for further in range(FURTHER_RUNS + 1):
-        ties = Ties(window, tap, window.budget(tap, further), further)
-        certain = ties.untouched(errors) if vague else ties.settle()
-        errors, budget = window.errors(tap), window.budget(tap, further)
-        steady = errors[ties.untouched(errors)]
-        share = budget.share(errors[certain], steady)
-        doubtful = bool((errors[~certain] > budget.worst).any())
-        if (share <= 1 and (vague or not doubtful)) or (further >= 2 and not 1 < share <= HOPELESS):
-            break
-
-    result = _result(window, tap, "fail", errors, budget)
-    result = replace(result, flips=sum(map(len, window.flips.values())) - flipped_before)
-    if share > 1:
-        return result
-    typical = result.typical_error
-    if typical and typical > budget.typical and len(steady) < TYPICAL_ROWS:
-        budget = budget._replace(typical=budget.typical + 2 * ties.reach())
-        if typical > budget.typical:
-            return replace(result, typical_budget=budget.typical)
-    # The median of rows that may have flipped was not held against the backend.
-    steady_median = float(steady.median()) if len(steady) >= TYPICAL_ROWS else None
-    result = replace(result, typical_error=steady_median)
-    return replace(result, status="inconclusive" if vague or doubtful else "pass")
-
-
-def judge_tap(window: Window, tap: Tap) -> TapResult:
-    evidence, run = window.evidence, window.golden
-    held = evidence.frame(tap).held
+def judge_tap(runs: Runs, tap: Tap) -> tuple[TapResult, Outcome | None]:
+    """There is no outcome for a tap that is taken on trust, since its inputs are unknown."""
+    dump, held = runs.dump, runs.dump.frame(tap).held
+    finite = bool(dump.value(tap)[held].isfinite().all())
     if tap.kind == "choice":
-        known = all(x.isfinite().all() for x in run.contests[tap.name].args[:3])
+        known = runs.golden.choices[tap.name].known
     else:
-        known = bool(run.values[tap.name][held].sum().isfinite())
-    if not known and not evidence.incomplete:
+        known = bool(runs.golden.values[tap.name][held].sum().isfinite())
+    if not known and not dump.incomplete:
         raise InputError(f"{tap.name}: the golden model's value is not finite; check its weights")
-    if not held.any() or (not known and evidence.value(tap)[held].isfinite().all()):
-        return TapResult(name=evidence.dump.spelling(tap.name), tap=tap.name, status="given")
-    result = (_judge_choice if tap.kind == "choice" else _judge_values)(window, tap)
-    if result.status != "inconclusive":
-        return result
-    missing = [other for other in window.stage(tap)[:-1] if other.standard]
-    names = dict.fromkeys(other.name for other in missing + window.open_choices(tap))
-    return replace(result, taps_to_add=tuple(name for name in names if name not in evidence.taps))
+    if not held.any() or (not known and finite):
+        return TapResult(name=dump.source.spelling(tap.name), tap=tap.name, status="given"), None
+
+    flips_before = sum(map(len, runs.flips.values()))
+    if tap.kind == "choice":
+        margins = runs.choice_stage(tap).margins[held]
+        vague = _is_vague(runs, tap, float(margins.median()), float(margins.median()))
+        outcome = _until_sure(partial(_test_choice, runs, tap, set()), vague)
+        flips = int((runs.choice_stage(tap).flipped & (outcome.shares <= 1)).sum())
+    else:
+        plain = runs.stage(tap)
+        vague = _values_are_vague(runs, tap, plain)
+        test = partial(_test_values, runs, tap, plain, vague, set())
+        outcome = _until_sure(test, vague) if finite else test(0)
+        flips = sum(map(len, runs.flips.values())) - flips_before
+    unsure = vague or outcome.doubtful
+    status: Status = "fail" if outcome.share > 1 else "inconclusive" if unsure else "pass"
+    return _result(runs, tap, outcome, status, flips), outcome

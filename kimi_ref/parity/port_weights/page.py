@@ -13,12 +13,8 @@ from kimi_ref.parity.port_weights.results import (
     remarks,
     stage_row,
 )
-from kimi_ref.parity.report.figures import _figure as new_figure
-from kimi_ref.parity.report.figures import has_matplotlib
-from kimi_ref.parity.report.page import STYLE
-from kimi_ref.parity.report.page import _picture as picture
-from kimi_ref.parity.report.page import _table as table
-from kimi_ref.parity.report.page import _text as escaped
+from kimi_ref.parity.report.figures import has_matplotlib, new_figure
+from kimi_ref.parity.report.page import STYLE, escaped, picture, table
 from kimi_ref.weights.part import is_vision, layer_of
 
 if TYPE_CHECKING:

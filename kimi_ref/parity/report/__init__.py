@@ -1,9 +1,9 @@
 """What `diff` returns."""
 
 from kimi_ref.parity.report import page, terminal
-from kimi_ref.parity.report.results import Explanation, Findings, TapResult
+from kimi_ref.parity.report.results import Explanation, Failure, Findings, Measure, TapResult
 
-__all__ = ["Explanation", "Report", "TapResult"]
+__all__ = ["Explanation", "Failure", "Measure", "Report", "TapResult"]
 
 
 class Report(Findings):

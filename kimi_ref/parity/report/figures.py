@@ -29,7 +29,7 @@ def require_matplotlib() -> None:
         raise InputError("the HTML report needs matplotlib: pip install 'kimi-ref[plot]'")
 
 
-def _figure() -> "Figure":
+def new_figure() -> "Figure":
     require_matplotlib()
     from matplotlib.figure import Figure
 
@@ -46,7 +46,7 @@ def _section(tap: str) -> str:
 
 def depth_figure(report: Findings) -> "Figure":
     """Each tap's error against its budget, in the order of execution."""
-    figure = _figure()
+    figure = new_figure()
     axes = figure.subplots()
     taps = [tap for tap in report.taps if tap.budget]
     budgets = np.array([tap.budget for tap in taps] or [1.0])
@@ -81,7 +81,7 @@ def failure_figure(report: Findings) -> "Figure | None":
     """The first failure's error, by token and channel."""
     if report.error_map is None:
         return None
-    figure = _figure()
+    figure = new_figure()
     from matplotlib.colors import LogNorm
 
     cells, (rows, channels) = report.error_map

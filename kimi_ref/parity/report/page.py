@@ -33,62 +33,65 @@ STYLE = """
 WEIGHTS_LISTED = 500
 
 
-def _text(value: object) -> str:
+def escaped(value: object) -> str:
     return escape(printable(str(value)))
 
 
-def _picture(title: str, figure: "Figure") -> str:
+def picture(title: str, figure: "Figure") -> str:
     figure.savefig(buffer := io.BytesIO(), format="png", metadata={"Software": None})
     data = base64.b64encode(buffer.getvalue()).decode()
-    picture = f'<img alt="{_text(title)}" src="data:image/png;base64,{data}">'
-    return f'<p class="title"><b>{_text(title)}</b></p>{picture}'
+    image = f'<img alt="{escaped(title)}" src="data:image/png;base64,{data}">'
+    return f'<p class="title"><b>{escaped(title)}</b></p>{image}'
 
 
-def _table(title: str, columns: str, rows: Iterable[tuple[str, ...]], unfolded: bool) -> str:
+def table(title: str, columns: str, rows: Iterable[tuple[str, ...]], unfolded: bool) -> str:
     """Each row starts with its status."""
     head = "".join(f"<th>{name}</th>" for name in columns.split(","))
     body = "\n".join(
-        f'<tr class="{status}">' + "".join(f"<td>{_text(cell)}</td>" for cell in cells) + "</tr>"
+        f'<tr class="{status}">' + "".join(f"<td>{escaped(cell)}</td>" for cell in cells) + "</tr>"
         for status, *cells in rows
     )
-    table = f"<table><tr>{head}</tr>{body}</table>"
-    return f"<details{' open' * unfolded}><summary>{title}</summary>{table}</details>"
+    grid = f"<table><tr>{head}</tr>{body}</table>"
+    return f"<details{' open' * unfolded}><summary>{title}</summary>{grid}</details>"
 
 
 def _sections(report: Findings, unfolded: bool) -> Iterator[str]:
-    yield f'<p class="verdict {report.verdict}"><b>{_text(headline(report))}</b></p><table>'
+    yield f'<p class="verdict {report.verdict}"><b>{escaped(headline(report))}</b></p><table>'
     yield from (
-        f"<tr><th>{label}</th><td>{_text(text)}</td></tr>" for label, text in summary(report)
+        f"<tr><th>{label}</th><td>{escaped(text)}</td></tr>" for label, text in summary(report)
     )
     yield "</table>"
-    yield _picture("Error against budget, by depth", depth_figure(report))
+    yield picture("Error against budget, by depth", depth_figure(report))
     if figure := failure_figure(report):
-        yield _picture(f"The error at {report.first_failure}", figure)
+        yield picture(f"The error at {report.first_failure}", figure)
     taps = (
         (t.status, MARKS[t.status], *figures_of(t), str(t.flips or ""), t.name) for t in report.taps
     )
-    yield _table("Every tap", ",error,budget,used,flips,tap", taps, unfolded)
+    yield table("Every tap", ",error,budget,used,flips,tap", taps, unfolded)
     if report.weights:
         weights = (
             ("fail" if w["suspect"] else "pass", f"{w['distance']:.1e}", w["name"], w["note"] or "")
             for w in by_suspicion(report)[:WEIGHTS_LISTED]
         )
-        yield _table("Weights, furthest first", "distance,weight,note", weights, unfolded)
+        yield table("Weights, furthest first", "distance,weight,note", weights, unfolded)
 
 
-def _fragment(report: Findings, unfolded: bool) -> str:
-    body = "\n".join(_sections(report, unfolded))
+def fragment(body: str) -> str:
+    """Styled so that it can stand inside another page, such as a notebook."""
     return f'<style>{STYLE}</style><div class="kimi-ref">{body}</div>'
 
 
-def render(report: Findings) -> str:
+def document(title: str, body: str) -> str:
     return (
         '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
         '<meta name="viewport" content="width=device-width, initial-scale=1">'
-        f"<title>{_text(headline(report))}</title></head>"
-        f"<body>{_fragment(report, unfolded=True)}</body></html>\n"
+        f"<title>{escaped(title)}</title></head><body>{fragment(body)}</body></html>\n"
     )
 
 
+def render(report: Findings) -> str:
+    return document(headline(report), "\n".join(_sections(report, unfolded=True)))
+
+
 def render_in_notebook(report: Findings) -> str | None:
-    return _fragment(report, unfolded=False) if has_matplotlib() else None
+    return fragment("\n".join(_sections(report, unfolded=False))) if has_matplotlib() else None

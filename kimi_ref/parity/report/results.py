@@ -9,6 +9,21 @@ Verdict = Literal["pass", "fail", "inconclusive"]
 Status = Literal["pass", "fail", "inconclusive", "given"]
 
 
+@dataclass(frozen=True)
+class Measure:
+    """One of the tests on a tap, and its worst answer."""
+
+    test: str  # as in "row" or "head gain"
+    where: str  # as in "head 5"
+    error: float
+    budget: float
+    usual_budget: float  # the median of all its answers' budgets
+
+    @property
+    def share(self) -> float:
+        return self.error / self.budget if self.budget else math.inf if self.error else 0.0
+
+
 @dataclass(frozen=True, kw_only=True)
 class TapResult:
     """Errors are a row's L2 error over the golden row's norm; for a choice, its shortfall."""
@@ -16,7 +31,7 @@ class TapResult:
     name: str  # as the dump spells it
     tap: str  # as the golden model does
     status: Status  # "given": taken on trust, as the start of what was judged
-    error: float = 0.0  # of the worst row
+    error: float = 0.0  # of the row that uses most of its budget
     budget: float = 0.0
     typical_error: float | None = None  # of the median row
     typical_budget: float | None = None
@@ -24,13 +39,18 @@ class TapResult:
     rows_over: int = 0
     flips: int = 0  # choices that differ from the golden model's within round-off
     taps_to_add: tuple[str, ...] = ()
+    stretch: str | None = None  # all that it answers for, if that takes in untapped layers
+    tests: tuple[Measure, ...] = ()
+
+    @property
+    def worst(self) -> Measure:
+        """The test that comes closest to failing, or fails by most."""
+        row = Measure("row", "", self.error, self.budget, self.budget)
+        return max(self.tests, key=lambda measure: measure.share, default=row)
 
     @property
     def budget_used(self) -> float:
-        worst = self.error / self.budget if self.budget else math.inf if self.error else 0.0
-        if self.typical_error is None or not self.typical_budget:
-            return worst
-        return max(worst, self.typical_error / self.typical_budget)
+        return self.worst.share
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,6 +63,23 @@ class Explanation:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Failure:
+    """One distinct way in which a dump is wrong."""
+
+    name: str  # of the first tap that fails in this way, as the dump spells it
+    size: float  # the largest error of a row; for a choice, the share of rows that are wrong
+    explanations: tuple[Explanation, ...] = ()
+    pattern: tuple[str, ...] = ()  # what the error looks like
+    passes_with: tuple[str, ...] = ()  # options of `kimi-ref diff`, any of which would explain it
+    also: tuple[str, ...] = ()  # later taps that fail in the same way
+
+
+def set_aside_label(name: str, reason: str) -> str:
+    """How `unrecognised` lists a tensor that was left out on purpose."""
+    return f"{name} ({reason})"
+
+
+@dataclass(frozen=True, kw_only=True)
 class Findings:
     """All that a report holds. `Report` adds the ways to show it."""
 
@@ -50,10 +87,14 @@ class Findings:
     precision: dict[str, str]  # by half of the model
     declared: tuple[str, ...] = ()
     part: str | None = None  # what was judged, if not the whole model
-    explanations: tuple[Explanation, ...] = ()
+    explanations: tuple[Explanation, ...] = ()  # of the first failure
     pattern: tuple[str, ...] = ()  # what the first failure's error looks like
+    failures: tuple[Failure, ...] = ()  # each distinct one, the largest first
+    diagnosed: bool = True  # whether known mistakes were tried
+    doubt: str | None = None  # why there can be no pass, other than for lack of taps
     idle: tuple[str, ...] = ()  # mechanisms that these inputs did not exercise
     unrecognised: dict[str, list[str]] = field(default_factory=dict)  # name -> nearest taps
+    set_aside: dict[str, str] = field(default_factory=dict)  # name -> why it was left out
     weights: tuple[dict[str, Any], ...] = ()  # name, distance, suspect and note of each tensor
     # The first failure's error by token and channel, pooled to a picture's size, and the
     # [rows, channels] that it covers.
@@ -63,7 +104,8 @@ class Findings:
     def verdict(self) -> Verdict:
         if self.first_failure is not None:
             return "fail"
-        return "inconclusive" if any(tap.status == "inconclusive" for tap in self.taps) else "pass"
+        unsure = self.doubt or any(tap.status == "inconclusive" for tap in self.taps)
+        return "inconclusive" if unsure else "pass"
 
     @property
     def first_failure(self) -> str | None:
@@ -91,12 +133,20 @@ class Findings:
     def largest_budget(self) -> float:
         return max(tap.budget for tap in self.taps)
 
+    @property
+    def sensitivity(self) -> dict[str, float]:
+        """For each test, how large a fault it would have seen, in the passing tap where it is
+        weakest. Round-off may hide one budget's worth of a fault, so this is two."""
+        found: dict[str, float] = {}
+        for measure in (m for tap in self.taps if tap.status == "pass" for m in tap.tests):
+            found[measure.test] = max(found.get(measure.test, 0), 2 * measure.usual_budget)
+        return found
+
     def to_dict(self) -> dict[str, Any]:
         """Strict JSON: an error that is not finite becomes null."""
         summary = ("verdict", "first_failure", "diagnosis", "taps_to_add", "flips")
-        document = {
-            name: getattr(self, name) for name in (*summary, "budget_used", "largest_budget")
-        }
+        figures = ("budget_used", "largest_budget", "sensitivity")
+        document = {name: getattr(self, name) for name in summary + figures}
         details = {name: value for name, value in asdict(self).items() if name != "error_map"}
         return _strict({"format_version": FORMAT_VERSION} | document | details)
 

@@ -6,59 +6,130 @@ from itertools import groupby
 from typing import Any
 
 from kimi_ref.errors import printable
-from kimi_ref.parity.report.results import Findings, TapResult
+from kimi_ref.parity.report.results import Failure, Findings, TapResult, set_aside_label
 from kimi_ref.weights.part import format_ranges
 
 MARKS = {"pass": "ok", "fail": "FAIL", "inconclusive": "unclear", "given": "given"}
+LISTED = 8  # lines of one kind, after which the rest are counted
+# The tests whose reach a pass states, and what each would have seen.
+SEEN = {
+    "row": "any row",
+    "whole tap gain": "a stage's gain",
+    "head gain": "a head",
+    "expert gain": "an expert",
+    "softmax scale gain": "the softmax scale",
+}
+
+
+_NUMBERED = re.compile(r"(.*?\.)(\d{1,9})(\..*|)")
+
+
+def _without_number(name: str) -> tuple[str, str]:
+    """What stands before and after a name's first number."""
+    return (match[1], match[3]) if (match := _NUMBERED.fullmatch(name)) else (name, "")
 
 
 def grouped(names: Iterable[str]) -> list[str]:
     """Names that differ only in their first number, as one: `layers.{0-3}.mlp`."""
     numbers: dict[tuple[str, str], list[int]] = {}
     for name in names:
-        match = re.fullmatch(r"(.*?\.)(\d{1,9})(\..*|)", name)
-        key = (match[1], match[3]) if match else (name, "")
-        numbers.setdefault(key, []).extend([int(match[2])] if match else [])
+        match = _NUMBERED.fullmatch(name)
+        numbers.setdefault(_without_number(name), []).extend([int(match[2])] if match else [])
     return [
         before + (f"{{{format_ranges(found)}}}" if len(found) > 1 else format_ranges(found)) + after
         for (before, after), found in numbers.items()
     ]
 
 
+def _joined(names: Iterable[str]) -> str:
+    groups = grouped(names)
+    return ", ".join(groups[:4]) + (", ..." if len(groups) > 4 else "")
+
+
+def _unrecognised(report: Findings) -> dict[str, list[str]]:
+    labels = {set_aside_label(*entry) for entry in report.set_aside.items()}
+    return {name: near for name, near in report.unrecognised.items() if name not in labels}
+
+
+def _where(report: Findings, name: str | None) -> str:
+    stretch = next((tap.stretch for tap in report.taps if tap.name == name), None)
+    return f"{name}, which answers for {stretch}" if stretch else str(name)
+
+
 def headline(report: Findings) -> str:
     part = f" (only part of the model was judged: {report.part})" if report.part else ""
     if report.verdict == "fail":
-        return f"FAIL at {report.first_failure}{part}"
+        return f"FAIL at {_where(report, report.first_failure)}{part}"
     if report.verdict == "inconclusive":
         precision = " and ".join(dict.fromkeys(report.precision.values()))
-        return f"INCONCLUSIVE: the taps are too sparse for {precision}{part}"
+        return f"INCONCLUSIVE: {report.doubt or f'the taps are too sparse for {precision}'}{part}"
     judged = sum(tap.status == "pass" for tap in report.taps)
-    unread = f"; {len(report.unrecognised)} not recognised" if report.unrecognised else ""
+    unread = {"not recognised": len(_unrecognised(report)), "set aside": len(report.set_aside)}
     return (
         f"PASS{part}: {judged} tap{'s' * (judged != 1)} within budget, "
-        f"the largest budget being {report.largest_budget:.1e}{unread}"
-    )
+        f"the largest budget being {report.largest_budget:.1e}"
+    ) + "".join(f"; {count} {what}" for what, count in unread.items() if count)
 
 
-def _failure(tap: TapResult) -> Iterator[str]:
-    if not tap.budget:
-        return
-    if tap.rows_over or not tap.typical_budget:
+def _error(tap: TapResult) -> Iterator[str]:
+    worst = tap.worst
+    if tap.budget and tap.error > tap.budget:
         rows = f", in {tap.rows_over} of {tap.rows} rows" if tap.rows else ""
         yield f"{tap.error:.1e} against a budget of {tap.budget:.1e}{rows}"
-    else:
-        yield f"the median row's error is {tap.typical_error:.1e}, against {tap.typical_budget:.1e}"
+    elif worst.test.startswith("whitened"):
+        yield f"{worst.where} is off by {worst.error:.3g} times its channels' own round-off"
+    elif worst.test == "one-way flips":
+        yield f"{worst.where}, in {worst.error:.0%} of the rows; chance allows {worst.budget:.0%}"
+    elif worst.budget:
+        what = f"the gain of {worst.where}" if worst.test.endswith("gain") else worst.where
+        yield f"{what} is off by {worst.error:.1e}, against a budget of {worst.budget:.1e}"
+
+
+def _failure(report: Findings, failure: Failure) -> Iterator[tuple[str, str]]:
+    if len(report.failures) > 1:
+        yield "Largest" if failure is report.failures[0] else "Next", _where(report, failure.name)
+    tap = next(tap for tap in report.taps if tap.name == failure.name)
+    yield from (("Error", line) for line in _error(tap))
+    for explanation in failure.explanations:
+        yield "Diagnosis", explanation.name
+        yield "Fix", explanation.fix
+    if report.diagnosed and not failure.explanations:
+        yield "Diagnosis", "no known mistake reproduces it"
+    yield from (("Pattern", line) for line in failure.pattern)
+    if failure.passes_with:
+        yield "If meant", f"it would pass with {' or '.join(failure.passes_with)}"
+    if failure.also:
+        yield "Also wrong", _joined(failure.also)
+
+
+def _percent(x: float) -> str:
+    return f"{100 * x:.2g}%" if x < 0.995 else f"{x:.0%}"
+
+
+def _unread(report: Findings) -> Iterator[tuple[str, str]]:
+    unknown = _unrecognised(report)
+    nearest = {name: f" (nearest: {', '.join(near)})" for name, near in unknown.items() if near}
+    # A range of names is shown with the suggestions for its first.
+    firsts = {_without_number(name): name for name in reversed(unknown)}
+    groups = zip(grouped(unknown), dict.fromkeys(map(_without_number, unknown)), strict=True)
+    lines = [names + nearest.get(firsts[key], "") for names, key in groups]
+    yield from (("Not a tap", line) for line in lines[:LISTED])
+    if len(lines) > LISTED:
+        yield "Not a tap", f"... {len(unknown)} in all, which --json lists"
+    for reason in dict.fromkeys(report.set_aside.values()):
+        names = [name for name, why in report.set_aside.items() if why == reason]
+        yield "Set aside", f"{len(names)} ({reason}): {_joined(names)}"
 
 
 def _findings(report: Findings) -> Iterator[tuple[str, str]]:
-    if failed := [tap for tap in report.taps if tap.status == "fail"]:
-        yield from (("Error", line) for line in _failure(failed[0]))
-    for explanation in report.explanations:
-        yield "Diagnosis", explanation.name
-        yield "Fix", explanation.fix
-    if failed and not report.explanations:
-        yield "Diagnosis", "no known mistake reproduces it"
-    yield from (("Pattern", line) for line in report.pattern)
+    for failure in report.failures:
+        yield from _failure(report, failure)
+    if report.verdict == "pass":
+        seen = report.sensitivity
+        if sizes := [
+            f"{SEEN[test]} off by {_percent(seen[test])}" for test in SEEN if test in seen
+        ]:
+            yield "Would see", "; ".join(sizes)
     if suspects := [tensor for tensor in report.weights if tensor["suspect"]]:
         first = suspects[0]
         yield "Weights", f"{len(suspects)} of {len(report.weights)} are not the source's"
@@ -69,9 +140,6 @@ def _findings(report: Findings) -> Iterator[tuple[str, str]]:
             "Weights",
             f"judged on the port's own, which are within {furthest:.1e} of the source's",
         )
-    if len(failed) > 1:
-        later = grouped(tap.name for tap in failed[1:])
-        yield "Also wrong", ", ".join(later[:4]) + (", ..." if len(later) > 4 else "")
     if report.verdict == "inconclusive":
         yield from (("Add taps", names) for names in grouped(report.taps_to_add))
     precision = ", ".join(f"{half} {name}" for half, name in report.precision.items())
@@ -81,8 +149,7 @@ def _findings(report: Findings) -> Iterator[tuple[str, str]]:
         yield "Flips", f"{report.flips} choices differ within round-off, and were followed"
     if report.idle:
         yield "Left idle", "; ".join(report.idle)
-    for name, nearest in report.unrecognised.items():
-        yield "Not a tap", name + (f" (nearest: {', '.join(nearest)})" if nearest else "")
+    yield from _unread(report)
 
 
 def summary(report: Findings) -> Iterator[tuple[str, str]]:

@@ -1,6 +1,5 @@
 """A dump, matched to the model's taps and cut into rows that line up with the golden model's."""
 
-import difflib
 import math
 from collections.abc import Iterable
 from itertools import accumulate
@@ -13,15 +12,16 @@ from torch import Tensor
 from kimi_ref.errors import InputError
 from kimi_ref.limits import check_limit
 from kimi_ref.model import Kimi
-from kimi_ref.parity.dumps import Dump
-from kimi_ref.parity.dumps.inputs import INPUTS, input_names
+from kimi_ref.parity.dumps import Dump, MalformedTensor
+from kimi_ref.parity.dumps.inputs import input_names
+from kimi_ref.parity.judge.unrecognised import unrecognised
 from kimi_ref.parity.taps.inputs import Case, plan_case, read_inputs, refuse_non_finite
+from kimi_ref.parity.taps.stages import Stages
 from kimi_ref.parity.taps.table import Rows, Tap, tap_table, units_of
 from kimi_ref.weights.part import Part
 
 # A budget drawn from one kept token's error would be noise, so the head runs on more.
 EXTRA_LOGIT_ROWS = 32
-SUGGESTED = 40
 
 
 class Frame(NamedTuple):
@@ -44,16 +44,18 @@ def _nests(shape: Iterable[int], leading: tuple[int, ...], row: tuple[int, ...])
     return inner and {n for n in theirs if n <= rows} <= ours
 
 
-class Evidence:
+class AlignedDump:
+    """`taps` are those that the dump holds, and `judged` those of them in the chosen part."""
+
     def __init__(self, model: Kimi, dump: Dump, part: Part, padded: bool = False) -> None:
-        self.model, self.dump, self.part, self.padded = model, dump, part, padded
+        self.model, self.source, self.part, self.padded = model, dump, part, padded
         self.table, self.units = tap_table(model.config), units_of(model.config)
         inputs = input_names(dump)
         if inputs.keys() >= {"input_ids", "inputs_embeds"}:
             media_unknown = "pixel_values" not in inputs and self._has_placeholders()
             del inputs["input_ids" if media_unknown else "inputs_embeds"]
         self.taps = {n: tap for n, tap in self.table.items() if n in dump and n not in inputs}
-        self.unrecognised = self._unrecognised(set(inputs.values()) | {"input_ids"})
+        self.unrecognised = unrecognised(dump, self.table)
         self.judged = [tap for tap in self.taps.values() if part.holds(tap.module)]
         if not self.judged:
             raise InputError(self._nothing_to_judge())
@@ -64,23 +66,19 @@ class Evidence:
         self._recent: dict[str, Tensor] = {}
         for tap in self.taps.values():
             self._stored_rows(tap)
+        self.order = {name: n for n, name in enumerate(self.table)}  # of execution
+        self.held_in: dict[int, list[Tap]] = {n: [] for n in range(len(self.units))}
+        self.choices_in: dict[int, list[Tap]] = {n: [] for n in range(len(self.units))}
+        for tap in self.table.values():
+            if tap.name in self.taps:
+                self.held_in[tap.unit].append(tap)
+            if tap.kind == "choice":
+                self.choices_in[tap.unit].append(tap)
+        self.stages = Stages(self.case)
 
     def _has_placeholders(self) -> bool:
         token = self.model.config.media_token_id
-        return token is not None and bool((self.dump["input_ids"] == token).any())
-
-    def _unrecognised(self, inputs: set[str]) -> dict[str, list[str]]:
-        names, nearest = sorted(self.dump.keys() - self.taps.keys() - inputs), {}
-        known = [*INPUTS, *self.table]
-        for n, name in enumerate(names):
-            suggest = n < SUGGESTED
-            close = [k for k in known if k.endswith(f".{name}")] if suggest else []
-            if suggest and not close:
-                numbers = [piece for piece in name.split(".") if piece.isdigit()][:1]
-                alike = [k for k in known if all(f".{number}." in f"{k}." for number in numbers)]
-                close = difflib.get_close_matches(name[:200], alike, 2, 0.5)
-            nearest[self.dump.spelling(name)] = close[:2]
-        return nearest | {f"{name} ({why})": [] for name, why in self.dump.set_aside.items()}
+        return token is not None and bool((self.source["input_ids"] == token).any())
 
     def _nothing_to_judge(self) -> str:
         if self.taps:
@@ -94,7 +92,7 @@ class Evidence:
         )
 
     def _plan(self, names: dict[str, str]) -> Case:
-        given = read_inputs(self.model, self.dump, names)
+        given = read_inputs(self.model, self.source, names)
         inputs, unknown = dict(given), torch.tensor(torch.nan)
         halves = {self.units[tap.unit].half for tap in self.taps.values()}
         if "text" in halves and not given.keys() & {"input_ids", "inputs_embeds"}:
@@ -127,9 +125,9 @@ class Evidence:
         if mask is not None:
             return tuple(torch.atleast_2d(mask).shape[:2])
         shapes = [
-            self.dump.shape(name)[: -len(tap.shape)]
+            shape[: -len(tap.shape)] or (shape[0] // math.prod(tap.shape),)  # a flat tap
             for name, tap in self.taps.items()
-            if tap.rows in ("tokens", "logits")
+            if tap.rows in ("tokens", "logits") and (shape := self.source.shape(name))
         ]
         tokens = (1, 1, *max(shapes, key=len, default=()))[-2:]
         check_limit("taps", math.prod(tokens), "tokens")
@@ -177,10 +175,13 @@ class Evidence:
 
     def _stored_rows(self, tap: Tap) -> tuple[tuple[int, ...], tuple[int, ...]]:
         """The leading axes and the row shape with which the dump stores a tap."""
-        frame, shape, row = self.frame(tap), tuple(self.dump.shape(tap.name)), tap.shape
+        frame, shape, row = self.frame(tap), tuple(self.source.shape(tap.name)), tap.shape
         if ".indexer." in tap.name and tap.kind == "choice" and shape and shape[-1]:
-            row = shape[-1:]  # any width: unused slots hold -1
-        if self.padded and tap.rows == "logits" and shape and shape[-1] > row[0]:
+            # Any width will do, since unused slots hold -1.
+            counts = (math.prod(frame.leading), int(frame.held.sum()))
+            flat = [(shape[0] // n,) for n in counts if len(shape) == 1 and shape[0] % n == 0]
+            row = flat[0] if flat else shape[-1:]
+        if self.padded and tap.rows == "logits" and len(shape) > 1 and shape[-1] > row[0]:
             row = (shape[-1],) if tap.kind == "output" else row  # a padded vocabulary
         options = [frame.leading, (int(frame.held.sum()),)]  # the second: padding left out
         rows = math.prod(shape) // math.prod(row)
@@ -188,17 +189,17 @@ class Evidence:
             batch = frame.leading[:-1] if len(shape) > len(row) + 1 else ()
             options.append((*batch, rows // math.prod(batch)))
         for leading in options:
-            if _nests(shape, leading, row):
+            if _nests(shape, leading, row) or shape == (math.prod(leading + row),):
                 return leading, row
-        hint = ""
+        advice, expected = "", [*frame.leading, *tap.shape]
         if tap.rows == "logits" and rows < math.prod(frame.leading):
-            hint = "; if only some tokens' logits were kept, give logit_positions"
-        elif shape[-1:] == row[-1:] and rows > math.prod(frame.leading):
-            hint = "; if the surplus rows are a buffer's padding, declare that with --padded"
-        raise InputError(
-            f"{self.dump.spelling(tap.name)}: expected shape {[*frame.leading, *tap.shape]}, "
-            f"but it is {list(shape)}{hint}"
-        )
+            advice = "if only some tokens' logits were kept, give logit_positions"
+        elif math.prod(shape) == rows * math.prod(row) and rows > math.prod(frame.leading):
+            advice = "if the surplus rows are a buffer's padding, declare that with --padded"
+        cause = f"expected shape {expected}, but it is {list(shape)}"
+        if len(shape) == 1:
+            cause = f"holds {shape[0]:,} values, but shape {expected} has {math.prod(expected):,}"
+        raise MalformedTensor(tap.name, cause, advice)
 
     def value(self, tap: Tap) -> Tensor:
         """A tap as [R, width] in the dump's dtype, with zeros in rows that the dump leaves out."""
@@ -207,18 +208,25 @@ class Evidence:
             self._recent[tap.name] = self._read(tap)
         return self._recent[tap.name]
 
+    def lined_up(self, tap: Tap, ours: Tensor) -> Tensor:
+        """`value`, with routing weights in our order where the dump doesn't say whose they are."""
+        value = self.value(tap)
+        if tap.kind == "weights" and tap.name.replace("_weight", "_idx") not in self.taps:
+            return value.sort(-1).values.gather(-1, ours.argsort(-1).argsort(-1))
+        return value
+
     def _read(self, tap: Tap) -> Tensor:
         frame, (leading, row) = self.frame(tap), self._stored_rows(tap)
-        value, spelled = self.dump[tap.name].to(self.model.device), self.dump.spelling(tap.name)
+        value = self.source[tap.name].to(self.model.device)
         if value.is_complex() or value.dtype == torch.bool:
-            raise InputError(f"{spelled}: expected real numbers, got {value.dtype}")
+            raise MalformedTensor(tap.name, f"expected real numbers, got {value.dtype}")
         if tap.kind == "choice":  # what is not a whole number becomes an invalid choice
             exact = value.double()
             value = torch.where(
                 (exact == exact.round()) & (exact.abs() < 2**40), exact, 2**40
             ).long()
         elif not value.is_floating_point():
-            raise InputError(f"{spelled}: expected floats, got {value.dtype}")
+            raise MalformedTensor(tap.name, f"expected floats, got {value.dtype}")
         value = value.reshape(*leading, math.prod(row))
         value = value if tap.kind == "choice" else value[..., : math.prod(tap.shape)]
         value = value.float() if value.dtype.itemsize == 1 else value

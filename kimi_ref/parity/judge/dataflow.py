@@ -1,0 +1,58 @@
+"""What can reach a tap, given which other taps the dump holds and so overwrites."""
+
+from collections.abc import Iterable
+
+from kimi_ref.parity.judge.aligning import AlignedDump
+from kimi_ref.parity.taps.table import Tap
+
+
+def carries_stream(tap: Tap) -> bool:
+    """Whether what follows the tap is computed from it."""
+    return tap.kind in ("output", "input") and tap.rows != "ids"
+
+
+def stage_taps(dump: AlignedDump, tap: Tap, first_unit: int) -> list[Tap]:
+    """The model's taps since the last one that the dump holds on the stream, this one included."""
+    stage = [tap]
+    for other in reversed(list(dump.table.values())[: dump.order[tap.name]]):
+        if (other.name in dump.taps and carries_stream(other)) or other.unit < first_unit:
+            break
+        if dump.case.grids or dump.units[other.unit].half == "text":
+            stage.append(other)
+    return stage[::-1]
+
+
+def _held_before(dump: AlignedDump, names: Iterable[str], end: int) -> bool:
+    return any(name in dump.taps and dump.order[name] < end for name in names)
+
+
+def open_choices(dump: AlignedDump, units: range, tap: Tap | None = None) -> list[Tap]:
+    """The choices in `units` that the dump doesn't give, and whose effect can still reach `tap`.
+
+    Without a tap: those whose effect can reach beyond the units.
+    """
+    end = dump.order[tap.name] if tap else len(dump.order)
+    size, found = dump.model.config.text.block_size, []
+    for site in (site for unit in units for site in dump.choices_in[unit]):
+        if site.name in dump.taps or dump.order[site.name] > end:
+            continue
+        covers = [site.name.rsplit(".", 2)[0]]  # taps that overwrite all that the choice changed
+        for unit in dump.units[site.unit : units.stop]:
+            if size and unit.number % size == 0 and len(covers) > 1:
+                break  # it has been pushed on the stack of attention residuals
+            covers += [unit.paths[0]] if unit.kind == "layer" else []
+        if not _held_before(dump, covers, end):
+            found.append(site)
+    return found
+
+
+def stays_in_its_token(dump: AlignedDump, site: Tap, tap: Tap) -> bool:
+    """Whether no attention can have carried a choice's effect to later tokens before `tap`."""
+    end = dump.order[tap.name]
+    for unit in dump.units[site.unit + 1 : tap.unit + 1]:
+        attention = f"{unit.paths[0]}.self_attn"
+        cuts = [f"{unit.paths[0]}.input_layernorm", f"{attention}.input", attention]
+        mixes = unit.kind == "layer" and dump.order[f"{attention}.input"] < end
+        if mixes and not _held_before(dump, cuts, end):
+            return False
+    return True

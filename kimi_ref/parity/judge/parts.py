@@ -1,0 +1,186 @@
+"""Takes a tap's golden value apart: into heads, experts, branches, channels and groups of rows."""
+
+from collections.abc import Iterator
+from functools import partial
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from kimi_ref.parity.judge.aligning import AlignedDump
+from kimi_ref.parity.judge.stage import Parts
+from kimi_ref.parity.surgery.calls import after_call, after_expert_matmul
+from kimi_ref.parity.surgery.edits import change_input, change_output
+from kimi_ref.parity.taps.table import Tap
+from kimi_ref.text.decoder import Layer
+from kimi_ref.text.kda import KDA
+from kimi_ref.text.moe import MoE
+from kimi_ref.weights.loading.on_demand import OnDemand
+
+# What heads and experts contribute is kept for the last rows and the first channels only. That is
+# plenty to fit one gain each, and costs little at any size.
+SAMPLED_ROWS, SAMPLED_CHANNELS = 256, 512
+NUDGE = 1e-3  # of the softmax scale, to find the direction in which it moves the result
+
+
+def _first_rows(linear: Any) -> Tensor:
+    """The rows of a matrix that give the sampled channels, without reading the others."""
+    if isinstance(linear, OnDemand) and linear.streams("weight"):
+        return linear.fetch("weight", slice(0, min(SAMPLED_CHANNELS, linear.out_features))).float()
+    return linear.weight[:SAMPLED_CHANNELS].float()
+
+
+class Contributions:
+    """Watches the golden run of one layer or vision block."""
+
+    def __init__(self, module: Any, path: str, leading: tuple[int, ...]) -> None:
+        self.path, self.seen = path, dict[str, Tensor]()
+        rows = torch.arange(torch.Size(leading).numel()).view(-1, leading[-1])
+        self.tokens = min(leading[-1], max(1, SAMPLED_ROWS // len(rows)))  # of each sequence
+        self.rows, self.count = rows[:, -self.tokens :].flatten(), rows.numel()
+        self.in_text = isinstance(module, Layer)
+        # For each branch, the taps that hold its result and nothing else, the innermost first.
+        if self.in_text:
+            attention, feed_forward = module.self_attn, module.feed_forward
+            self.heads, out = attention.config.heads, attention.o_proj
+            self.attention_taps = [f"{path}.self_attn.o_proj", f"{path}.self_attn"]
+            self.feed_forward_tap = f"{path}.{module.feed_forward_name}"
+        else:
+            attention, feed_forward, self.heads, out = module, module.mlp, module.heads, module.wo
+            self.attention_taps, self.feed_forward_tap = [f"{path}.wo"], f"{path}.mlp"
+        self.mixing = _first_rows(out).unflatten(1, (self.heads, -1))  # [c, H, V]
+        # The hooks hold this object, so it must not hold a module: a cycle would keep its weights.
+        change_input(out, partial(self._keep, "heads"))
+        change_output(attention if self.in_text else out, partial(self._keep, "attention"))
+        change_output(feed_forward, partial(self._keep, "feed-forward"))
+        if not isinstance(attention, KDA) and not (self.in_text and attention.config.absorbed):
+            core = attention.core
+            after_call(core, partial(self._nudge_scale, core.fn, core.constants))
+        if isinstance(feed_forward, MoE):
+            self._watch_experts(feed_forward)
+
+    def _keep(self, name: str, x: Tensor) -> Tensor:
+        self.seen[name] = x.reshape(self.count, -1)[self.rows].float()
+        return x
+
+    def _nudge_scale(self, attend: Any, constants: Any, given: dict[str, Any], out: Tensor) -> None:
+        """By what factor each head's result grows with the softmax scale."""
+        given = constants | given
+        given["scale"] *= 1 + NUDGE
+        if self.in_text:
+            visible, skipped = given["visible"], given["q"].shape[1] - self.tokens
+            queries = range(skipped, skipped + self.tokens)
+            given["visible"] = lambda rows: visible(slice(queries[rows].start, queries[rows].stop))
+            given["q"] = given["q"][:, skipped:]
+            nudged, out = attend(**given).flatten(0, 1), out[:, skipped:].flatten(0, 1)
+        else:  # the items that hold the sampled patches
+            first = int((given["item"] == given["item"][-self.tokens]).nonzero()[0])
+            given |= {name: given[name][first:] for name in ("q", "k", "v", "item")}
+            nudged, out = attend(**given)[-self.tokens :], out[-self.tokens :]
+        self.seen["growth"] = ((nudged / out - 1) / NUDGE).nan_to_num(0, 0, 0).flatten(1).float()
+
+    def _watch_experts(self, moe: MoE) -> None:
+        self.experts = len(moe.gate.e_score_correction_bias)
+        latent = isinstance(moe.routed_expert_up_proj, nn.Linear)
+        up = _first_rows(moe.routed_expert_up_proj) if latent else None
+        norm_weight = getattr(moe.routed_expert_norm, "weight", None)
+        results: list[Tensor] = []  # of each expert in use, in order, on the tokens that chose it
+
+        def keep(product: Any, x: Tensor, out: Tensor, is_down: bool) -> None:
+            if is_down:
+                results.append(out[:, : None if latent else SAMPLED_CHANNELS].float())
+
+        def gather(given: dict[str, Any], _: Tensor) -> None:
+            chosen, pieces = given["chosen"], results.copy()
+            results.clear()
+            if sum(map(len, pieces)) != chosen.numel():  # the user has replaced the dispatch
+                return
+            places = chosen.flatten().argsort(stable=True).argsort().view_as(chosen)[self.rows]
+            each = torch.cat(pieces)[places] * given["weights"][self.rows, :, None].float()
+            if norm_weight is not None:  # the norm undoes whatever only rescales the sum
+                total = each.sum(1, keepdim=True)
+                size = total.square().mean(-1, keepdim=True)
+                each = each - total * (each * total).mean(-1, keepdim=True) / size
+                each = each / size.sqrt() * norm_weight.float()
+            self.seen["experts"] = each if up is None else each @ up.T
+            self.seen["chosen"] = chosen[self.rows]
+
+        after_expert_matmul(moe.experts, keep)
+        after_call(moe.experts, gather)
+        if moe.shared_experts:
+            change_output(moe.shared_experts, partial(self._keep, "shared experts"))
+
+    def _parts(self, kind: str, names: list[str], vectors: Tensor) -> Parts:
+        owner = torch.arange(len(names), device=vectors.device).expand(len(vectors), -1)
+        return Parts(kind, names.__getitem__, len(names), self.rows, owner, vectors)
+
+    def parts(self, dump: AlignedDump, tap: Tap) -> Iterator[Parts]:
+        """Those that add to this tap without passing through another that the dump holds."""
+
+        def first_held(*names: str) -> bool:
+            return tap.name == next((name for name in names if name in dump.taps), None)
+
+        seen, width = self.seen, len(self.mixing)
+        if first_held(*self.attention_taps, self.path):
+            heads = seen["heads"].unflatten(1, (self.heads, -1))
+            names = [f"head {n}" for n in range(self.heads)]
+            yield self._parts("head", names, torch.einsum("rhv,chv->rhc", heads, self.mixing))
+            if "growth" in seen:
+                moved = (seen["heads"] * seen["growth"]) @ self.mixing.flatten(1).T
+                yield self._parts("softmax scale", ["the softmax scale"], moved[:, None])
+        branches = ["attention", "feed-forward"] if tap.name == self.path else []
+        if "experts" in seen and first_held(self.feed_forward_tap, self.path):
+            name = "expert {}".format
+            yield Parts("expert", name, self.experts, self.rows, seen["chosen"], seen["experts"])
+            branches += ["shared experts"] if "shared experts" in seen else []
+        if branches:
+            vectors = torch.stack([seen[name][:, :width] for name in branches], dim=1)
+            yield self._parts("branch", [f"the {name} branch" for name in branches], vectors)
+        if tap.name in (f"{self.attention_taps[0]}.input", f"{self.path}.self_attn.o_norm"):
+            yield _side_by_side("head", self.heads, self.count, self.mixing.device)
+
+
+def _side_by_side(kind: str, count: int, rows: int, device: torch.device) -> Parts:
+    owner = torch.arange(count, device=device).expand(rows, -1)
+    return Parts(kind, f"{kind} {{}}".format, count, slice(None), owner)
+
+
+def _row_groups(dump: AlignedDump, tap: Tap) -> Iterator[tuple[str, Any, Tensor]]:
+    """Ways to group a tap's rows: the kind of group, how to name one, and each row's group."""
+    case, frame = dump.case, dump.frame(tap)
+    rows = torch.arange(len(frame.real), device=frame.real.device)
+    yield "whole tap", lambda _: "the whole tap", 0 * rows
+    if tap.rows in ("patches", "merged"):
+        sizes = case.counts if tap.rows == "merged" else [t * h * w for t, h, w in case.grids]
+        ends = rows.new_tensor(list(accumulate(sizes)))
+        yield "item", "item {}".format, torch.bucketize(rows, ends, right=True)
+    elif case.layout and frame.token is not None and tap.rows != "sequences":
+        sequences, length = case.layout.sequences, case.layout.real.shape[1]
+        packed = case.layout.cu_seqlens is not None
+        request = sequences.flatten()[frame.token].clamp(min=0) if packed else frame.token // length
+        ends = rows.new_tensor([step.stop for step in case.steps])
+        step = torch.bucketize(frame.token % length, ends, right=True)
+        yield "phase", ["the prefill", "the decode steps"].__getitem__, step.clamp(max=1)
+        yield "request", "request {}".format, request
+        yield "step", "step {}".format, step
+        band = (case.layout.positions.flatten()[frame.token].clamp(min=1) + 0.5).log2().long()
+        yield "band", lambda n: f"positions {2**n if n else 0}-{2 ** (n + 1) - 1}", band
+    yield "row", "row {}".format, rows
+
+
+def parts_of(dump: AlignedDump, tap: Tap, width: int, inside: Contributions | None) -> list[Parts]:
+    """Every way to take the tap apart, the coarsest first."""
+    found = [
+        Parts(kind, name, int(group.max()) + 1, slice(None), group[:, None])
+        for kind, name, group in _row_groups(dump, tap)
+        if kind == "whole tap" or group.min() < group.max()
+    ]
+    if inside:
+        found[-1:-1] = inside.parts(dump, tap)
+    real = dump.frame(tap).real
+    return (
+        found
+        if len(real) == 1
+        else [*found, _side_by_side("channel", width, len(real), real.device)]
+    )

@@ -1,0 +1,98 @@
+"""Rough twins: honest runs that round everywhere that a GPU engine may, each in its own way."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from kimi_ref.common.op import Op
+from kimi_ref.common.precision import upcast, wide
+from kimi_ref.parity.judge.rough_kda import rough_kda
+from kimi_ref.parity.surgery.calls import Product, after_call, after_expert_matmul, after_matmul
+from kimi_ref.parity.surgery.edits import change_arguments, change_output, find
+from kimi_ref.text.kda import KDA
+from kimi_ref.text.mla import MLA
+from kimi_ref.text.moe import Experts
+from kimi_ref.vision.encoder import Block
+from kimi_ref.vision.patch_embed import PatchProjection
+
+# A 16-bit product is summed in float32, but in pieces that are rounded before they are added:
+# a few within one kernel, and one for each rank where tensor parallelism splits the input.
+KERNEL_PIECES, RANKS = 4, 32
+_SPLIT_OVER_RANKS = ("o_proj", "down_proj", "routed_expert_up_proj", "wo", "fc1")
+_INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+class RoughArithmetic:
+    """One honest order of arithmetic for each seed."""
+
+    def __init__(self, seed: int) -> None:
+        self.seed, self.generator = seed, torch.Generator().manual_seed(seed)
+        self.stretch = 1 + float(torch.rand((), generator=self.generator)) / 4  # see declarations
+
+    def _noise(self, x: Tensor) -> Tensor:
+        """Uniform within half an eps either way.
+
+        It is a hash of each value, not a draw, because real round-off is too: equal rows, such as
+        the patches of a flat image, err alike, and their errors add up instead of averaging out.
+        """
+        keys = torch.randint(-(2**63), 2**63 - 1, (1 + x.shape[-1],), generator=self.generator)
+        bits = x.contiguous().view(_INTEGERS[x.dtype.itemsize]).long()
+        hashed = bits * (int(keys[0]) | 1) + keys[1:].to(x.device)  # wraps around
+        return hashed.to(wide(x.dtype)) * (torch.finfo(x.dtype).eps / 2**64)
+
+    def reround(self, x: Tensor) -> Tensor:
+        """x as another order of arithmetic might have rounded it."""
+        if not x.is_floating_point():
+            return x
+        return upcast(x).addcmul(upcast(x), self._noise(x)).to(x.dtype)
+
+    def _sum(self, product: Product, x: Tensor, out: Tensor, over_ranks: bool) -> Tensor:
+        """Each partial sum is rounded in proportion to its own size, which is not the result's.
+
+        Where large terms cancel, the partial sums are as large as the result would be with random
+        signs on the input.
+        """
+        terms = x.numel() // out.shape[:-1].numel() if out.numel() else 0
+        pieces = terms if out.dtype.itemsize > 2 else RANKS if over_ranks else KERNEL_PIECES
+        signs = torch.randint(2, (x.shape[-1],), generator=self.generator).to(x) * 2 - 1
+        uncancelled = upcast(product(x * signs)).nan_to_num(0, 0, 0)
+        # The mean square of a random walk from 0 to `out`. Floats are 0.73 eps apart on average.
+        size = torch.hypot(upcast(out) / 3**0.5, uncancelled / 6**0.5) * (0.73 * pieces**0.5)
+        return (out + self._noise(out) * size).to(out.dtype)
+
+    def _position(self, dtype: torch.dtype, position: Tensor) -> Tensor:
+        """A frequency that differs in its last bit moves the angle in proportion."""
+        position = position.to(wide(dtype))
+        return position + 2 * self._noise(position) * position
+
+    def _decay(self, bound: float | None, arguments: dict[str, Any], out: Tensor) -> Tensor:
+        """Runtimes' softplus and sigmoid err by roundings of 1, however small their result."""
+        gain = bound or arguments["a_log"].exp()[:, None]
+        return (out + self._noise(out) * 4 * gain).clamp(max=0).to(out.dtype)
+
+    def apply(self, root: nn.Module, dtype: torch.dtype, steps: Sequence[slice]) -> None:
+        """Alter a copy of a module, which a backend ran in these steps."""
+        for name, module in root.named_modules():
+            if isinstance(module, nn.Linear | PatchProjection):
+                over_ranks = name.rpartition(".")[2] in _SPLIT_OVER_RANKS
+                after_matmul(module, partial(self._sum, over_ranks=over_ranks))
+        for experts in find(root, Experts):
+            after_expert_matmul(experts, self._sum)
+        matmuls = [experts.linear for experts in find(root, Experts)]
+        for module in root.modules():
+            if isinstance(module, Op) and module not in matmuls:
+                change_output(module, self.reround)
+        position = partial(self._position, dtype)
+        for block in find(root, Block):
+            change_arguments(block.rope, position=position)
+        for kda in find(root, KDA):
+            after_call(kda.decay, partial(self._decay, kda.config.gate_lower_bound))
+            kda.core.fn = partial(rough_kda, steps=steps, reround=self.reround)
+        for mla in find(root, MLA):
+            mla.config = replace(mla.config, absorbed=self.seed % 2 == 1)
+            if mla.table:
+                change_arguments(mla.table, positions=position)

@@ -1,0 +1,63 @@
+"""KDA in the order of arithmetic of fla's chunked kernel, which most ports follow.
+
+That order costs more than the golden model's: it subtracts running sums of log-decays, inverts a
+triangular matrix, and keeps its intermediates and its state in the backend's precision. On one
+repeated token the cost is far beyond any re-rounding of the golden form.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+from kimi_ref.common.precision import upcast
+from kimi_ref.common.sequences import each_sequence
+from kimi_ref.parity.taps.idle import KERNEL_CHUNK
+
+
+def rough_kda(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    log_decay: Tensor,
+    beta: Tensor,
+    state: Tensor | None = None,
+    cu_seqlens: Tensor | None = None,
+    *,
+    steps: Sequence[slice],
+    reround: Callable[[Tensor], Tensor],
+) -> tuple[Tensor, Tensor]:
+    """`recurrent_kda`'s arguments and results. A chunk also ends where one of `steps` does."""
+    if cu_seqlens is not None:
+        one = partial(rough_kda, steps=[], reround=reround)
+        return each_sequence(one, (q, k, v, log_decay, beta), state, cu_seqlens)
+    dtype, (batch, length, heads, width) = v.dtype, q.shape
+
+    def stored(x: Tensor) -> Tensor:
+        return upcast(x.to(dtype))
+
+    state = stored(v.new_zeros(batch, heads, width, v.shape[-1]) if state is None else state)
+    inputs = [upcast(x).transpose(1, 2) for x in (q, k, v, log_decay, beta[..., None])]
+    sizes = [
+        min(KERNEL_CHUNK, step.stop - start)
+        for step in steps or [slice(0, length)]
+        for start in range(step.start, step.stop, KERNEL_CHUNK)
+    ]
+    outputs = [inputs[2][:, :, :0]]
+    for q, k, v, g, beta in zip(*(x.split(sizes, dim=2) for x in inputs), strict=True):
+        # Not `cumsum`, which adds in float64 on a CPU.
+        g = reround(torch.stack(list(accumulate(g.unbind(2))), dim=2))  # [B, H, C, K]
+        decayed_k = (g[:, :, :, None] - g[:, :, None]).clamp_(-60, 0).exp_().mul_(k[:, :, None])
+        qk, kk = (decayed_k @ torch.stack([q, k], dim=-1)).unbind(-1)  # [B, H, C, C]
+        identity = torch.eye(g.shape[2]).to(g)
+        inverse = stored(
+            torch.linalg.solve_triangular(beta * kk, identity, upper=False, unitriangular=True)
+        )
+        u, w = (stored(inverse @ stored(beta * x)) for x in (v, k * g.exp()))
+        correction = stored(u - w @ state)
+        outputs.append(stored(q * g.exp()) @ state + stored(qk.tril()) @ correction)
+        end = g[:, :, -1:]
+        state = stored(end.exp().mT * state + stored(k * (end - g).exp()).mT @ correction)
+    return (torch.cat(outputs, dim=2) * width**-0.5).transpose(1, 2).to(dtype), state

@@ -1,0 +1,145 @@
+"""The golden run and its twins, over the units that the next taps answer for.
+
+A twin is the golden model in the backend's precision. It is anchored to the same dump and makes
+the same choices, so its error is round-off alone.
+"""
+
+from collections.abc import Mapping
+from copy import copy
+from dataclasses import replace
+from functools import partial
+
+import torch
+
+from kimi_ref.parity.judge.aligning import AlignedDump
+from kimi_ref.parity.judge.choice_tests import ChoiceStage
+from kimi_ref.parity.judge.choices import Choice
+from kimi_ref.parity.judge.dataflow import carries_stream, open_choices
+from kimi_ref.parity.judge.noise import tail_for
+from kimi_ref.parity.judge.parts import parts_of
+from kimi_ref.parity.judge.replay import GOLDEN, Arithmetic, Overrides, Replay, replay
+from kimi_ref.parity.judge.stage import Parts, Stage
+from kimi_ref.parity.taps.stages import State
+from kimi_ref.parity.taps.table import Tap
+
+Flips = Mapping[str, Mapping[int, tuple[int, ...]]]
+"""Unrecorded choices in which the backend seems to differ from the golden model, by tap and row."""
+
+
+def imposing(flips: Flips) -> Overrides:
+    return {name: partial(Choice.with_rows, rows=rows) for name, rows in flips.items()}
+
+
+class Runs:
+    """Grows by a unit at a time, and starts afresh wherever nothing earlier is in doubt."""
+
+    def __init__(
+        self, dump: AlignedDump, honest: Arithmetic, first_unit: int, state: State
+    ) -> None:
+        self.dump, self.honest, self.first_unit = dump, honest, first_unit
+        self.units = range(first_unit, first_unit)
+        self.golden, self.plain_twin = Replay(state), Replay(state)
+        self.flips: Flips = {}
+        self._rough_twins: list[Replay] = []
+        self._parts: dict[str, list[Parts]] = {}
+        # The golden run's and the twins' states: before the first unit, and before the last.
+        self._starts = self._before_last = (state, state)
+        # Each tap is asked about each of its rows and each of its channels, in a few ways.
+        sizes = (len(dump.frame(tap).real) + torch.Size(tap.shape).numel() for tap in dump.judged)
+        self.tail = tail_for(3 * sum(sizes))
+
+    def dtype(self, unit: int) -> torch.dtype:
+        return self.honest.dtypes[self.dump.units[unit].half]
+
+    def _needs_parts(self, unit: int) -> bool:
+        """In plain float32, a row's own budget is below what the test of gains must allow."""
+        return self.dtype(unit).itemsize == 2 or bool(self.honest.declared)
+
+    def extend(self) -> None:
+        """Take in the next unit."""
+        self._forget_settled()
+        dump, unit = self.dump, self.units.stop
+        self.units, step = range(self.units.start, unit + 1), range(unit, unit + 1)
+        self._before_last = (self.golden.state, self.plain_twin.state)
+        self.golden.values, self.golden.contributions, self.plain_twin.values = {}, None, {}
+        self._rough_twins, self._parts = [], {}
+        golden = replay(dump, GOLDEN, step, self.golden.state, take_apart=self._needs_parts(unit))
+        twin = replay(dump, self.honest, step, self.plain_twin.state, golden.same_choices)
+        golden.choices = self.golden.choices | golden.choices
+        twin.choices = self.plain_twin.choices | twin.choices
+        self.golden, self.plain_twin = golden, twin
+
+    def _forget_settled(self) -> None:
+        dump, last = self.dump, self.units.stop - 1
+        held = [tap for tap in dump.held_in[last] if carries_stream(tap)] if self.units else []
+        if not held or open_choices(dump, self.units):
+            return
+        if held[-1].name == dump.units[last].output:
+            first, self._starts = last + 1, (self.golden.state, self.plain_twin.state)
+        else:
+            first, self._starts = last, self._before_last
+        self.units = range(first, last + 1)
+        for run in (self.golden, self.plain_twin):
+            run.choices = {n: x for n, x in run.choices.items() if dump.table[n].unit >= first}
+        self.flips = {n: rows for n, rows in self.flips.items() if dump.table[n].unit >= first}
+
+    def replay(
+        self, arithmetic: Arithmetic, overrides: Overrides, until: Tap | None = None
+    ) -> Replay:
+        """Another run over the same units."""
+        golden_start, twin_start = self._starts
+        exact = replace(arithmetic, mistake=None) == GOLDEN
+        start = golden_start if exact else twin_start
+        return replay(self.dump, arithmetic, self.units, start, overrides, until)
+
+    def _rerun_golden(self, take_apart: bool) -> None:
+        start, flips = self._starts[0], imposing(self.flips)
+        self.golden = replay(self.dump, GOLDEN, self.units, start, flips, take_apart=take_apart)
+        self._parts = {}
+
+    def adopt(self, flips: Flips) -> None:
+        """From now on, every run makes these choices."""
+        self.flips = flips
+        self._rerun_golden(self._needs_parts(self.units[-1]))
+        self.plain_twin, self._rough_twins = self.replay(self.honest, self.golden.same_choices), []
+
+    def assuming(self, honest: Arithmetic) -> "Runs":
+        """The same runs, had the backend's precision or declarations been these."""
+        other = copy(self)
+        other.honest, other._rough_twins = honest, []
+        other.plain_twin = other.replay(honest, self.golden.same_choices)
+        return other
+
+    def twins(self, rough: int) -> list[Replay]:
+        """That many rough twins; for none, the plain twin."""
+        for seed in range(len(self._rough_twins), rough):
+            twin = self.replay(replace(self.honest, rough=seed), self.golden.same_choices)
+            self._rough_twins.append(twin)
+        return self._rough_twins[:rough] or [self.plain_twin]
+
+    def parts(self, tap: Tap) -> list[Parts]:
+        if not self.golden.contributions and self.dump.units[tap.unit].kind in ("block", "layer"):
+            self._rerun_golden(take_apart=True)
+        if tap.name not in self._parts:
+            width = self.golden.values[tap.name].shape[1]
+            self._parts = {tap.name: parts_of(self.dump, tap, width, self.golden.contributions)}
+        return self._parts[tap.name]
+
+    def stage(self, tap: Tap, rough: int = 0) -> Stage:
+        golden, frame = self.golden.values[tap.name], self.dump.frame(tap)
+        return Stage.of(
+            self.dump.lined_up(tap, golden),
+            golden,
+            # A twin with absorbed MLA never calls `kv_b_proj`.
+            [twin.values[tap.name] for twin in self.twins(rough) if tap.name in twin.values],
+            real=frame.real,
+            held=frame.held,
+            dtype=self.dtype(tap.unit),
+            tail=self.tail,
+            parts=self.parts(tap) if self._needs_parts(tap.unit) else (),
+        )
+
+    def choice_stage(self, tap: Tap, rough: int = 0) -> ChoiceStage:
+        twins = [twin.choices[tap.name] for twin in self.twins(rough)]
+        golden, real = self.golden.choices[tap.name], self.dump.frame(tap).real
+        return ChoiceStage(golden, twins, real, self.dtype(tap.unit), self.tail)

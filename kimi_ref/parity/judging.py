@@ -1,0 +1,88 @@
+"""One pass over a dump in one assumed arithmetic: every tap judged, every failure diagnosed."""
+
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from kimi_ref.errors import InputError
+from kimi_ref.parity.diagnosis.failures import Diagnoser, FailingTap, distinct_failures
+from kimi_ref.parity.diagnosis.patterns import error_map
+from kimi_ref.parity.dtypes import dtype_name
+from kimi_ref.parity.judge.aligning import AlignedDump
+from kimi_ref.parity.judge.coverage import judged_part, overlooked
+from kimi_ref.parity.judge.ranks import map_over_ranks
+from kimi_ref.parity.judge.replay import Arithmetic
+from kimi_ref.parity.judge.runs import Runs
+from kimi_ref.parity.judge.spans import Spans
+from kimi_ref.parity.judge.stage import Stage
+from kimi_ref.parity.judge.verdicts import judge_tap
+from kimi_ref.parity.report import Report, TapResult
+from kimi_ref.parity.report.results import set_aside_label
+from kimi_ref.parity.taps.idle import idle_mechanisms
+from kimi_ref.progress import progress
+
+
+@dataclass
+class _SpanResults:
+    taps: list[TapResult] = field(default_factory=list)
+    failing: list[FailingTap] = field(default_factory=list)
+    experts_reached: list[float] = field(default_factory=list)  # the share that each router chose
+    error_map: Any = None  # of its first failure
+
+
+def _judge_span(
+    spans: Spans, honest: Arithmetic, diagnoser: Diagnoser, units: range
+) -> _SpanResults:
+    dump, found = spans.dump, _SpanResults()
+    runs = Runs(dump, honest, units.start, spans.state_before(units.start))
+    for index in units:
+        runs.extend()
+        for tap in (tap for tap in dump.held_in[index] if dump.part.holds(tap.module)):
+            result, outcome = judge_tap(runs, tap)
+            found.taps.append(result)
+            if outcome and result.status == "fail":
+                if not diagnoser.distinct and isinstance(outcome.stage, Stage):
+                    found.error_map = error_map(dump, tap, outcome.stage)
+                found.failing.append(diagnoser.examine(runs, tap, outcome))
+        for tap in dump.choices_in[index]:
+            if (choice := runs.golden.choices.get(tap.name)) and not choice.of_keys:
+                reached = choice.used[dump.frame(tap).real].unique()
+                found.experts_reached.append(len(reached) / choice.candidates)
+    return found
+
+
+def judge_dump(dump: AlignedDump, honest: Arithmetic, diagnose: bool, distributed: bool) -> Report:
+    spans = Spans(dump)
+    judge_span = partial(_judge_span, spans, honest, Diagnoser(diagnose))
+    if distributed:
+        results = map_over_ranks(judge_span, spans.ranges)
+    else:
+        results = [judge_span(units) for units in progress(spans.ranges, "judging")]
+    taps = [tap for span in results for tap in span.taps]
+    # A first tap that is a module's input starts the judging, if it cannot itself be judged.
+    if taps[0].status == "inconclusive" and dump.table[taps[0].tap].kind == "input" and taps[1:]:
+        taps[0] = TapResult(name=taps[0].name, tap=taps[0].tap, status="given")
+    if all(tap.status == "given" for tap in taps):
+        raise InputError(
+            "nothing to judge: its taps depend on inputs that it lacks. With attention residuals, "
+            "a layer also reads the embedding and the layers that end each earlier block"
+        )
+    halves = {dump.units[tap.unit].half for tap in dump.judged}
+    failures = distinct_failures(tap for span in results for tap in span.failing)
+    reached = [share for span in results for share in span.experts_reached]
+    set_aside = dict(dump.source.set_aside)
+    return Report(
+        taps=tuple(taps),
+        precision={half: dtype_name(x) for half, x in honest.dtypes.items() if half in halves},
+        declared=honest.declared,
+        part=judged_part(dump, taps),
+        explanations=failures[0].explanations if failures else (),
+        pattern=failures[0].pattern if failures else (),
+        error_map=next((span.error_map for span in results if span.failing), None),
+        failures=tuple(sorted(failures, key=lambda failure: -failure.size)),
+        diagnosed=diagnose,
+        doubt=overlooked(dump, taps),
+        idle=idle_mechanisms(dump.model.config, dump.case, dump.part.only, reached),
+        unrecognised=dump.unrecognised | {set_aside_label(*x): [] for x in set_aside.items()},
+        set_aside=set_aside,
+    )

@@ -1,0 +1,53 @@
+"""Hooks that see a whole call of a module: its arguments, and its result."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
+
+from kimi_ref.parity.surgery.edits import parameter_names
+from kimi_ref.text.moe import Experts
+
+Product = Callable[[Tensor], Tensor]
+"""A matrix product that has just run, to run again on another input. It adds no bias."""
+
+
+def after_call(module: nn.Module, visit: Callable[[dict[str, Any], Any], Any]) -> RemovableHandle:
+    """Call `visit(arguments by name, result)`. What it returns, unless None, is the new result."""
+    names = parameter_names(module)
+    return module.register_forward_hook(
+        lambda _, args, kwargs, out: visit(dict(zip(names, args, strict=False)) | kwargs, out),
+        with_kwargs=True,
+    )
+
+
+def after_matmul(module: nn.Module, visit: Callable[[Product, Tensor, Tensor], Any]) -> None:
+    """Call `visit(product, input, result)` after each call of a linear map."""
+
+    def after(module: nn.Module, args: tuple[Any, ...], out: Tensor) -> Any:
+        x, *weights = args
+
+        def product(other: Tensor) -> Tensor:
+            bias = getattr(module, "bias", None)
+            return module.forward(other, *weights) - (0 if bias is None else bias)
+
+        return visit(product, x, out)
+
+    module.register_forward_hook(after)
+
+
+def after_expert_matmul(
+    experts: Experts, visit: Callable[[Product, Tensor, Tensor, bool], Any]
+) -> None:
+    """`after_matmul`, with a last argument that is true for an expert's down projection.
+
+    All three projections go through one seam. The down projection is the call that follows the
+    activation.
+    """
+    activated: list[bool] = []
+    experts.activation.register_forward_hook(lambda *_: activated.append(True))
+    after_matmul(
+        experts.linear,
+        lambda product, x, out: visit(product, x, out, bool(activated) and activated.pop()),
+    )
