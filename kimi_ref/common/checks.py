@@ -28,11 +28,11 @@ def precondition(check: Callable[..., None]) -> Callable[[Function], Function]:
 
         @wraps(fn)
         def checked(*args: Any, **kwargs: Any) -> Any:
-            given = {**defaults, **dict(zip(names, args, strict=False)), **kwargs}
-            complete = all(name in given for name in wanted)  # if not, `fn` raises the TypeError
-            # In an export, comparing sizes would fix them in the graph.
-            if complete and not torch.compiler.is_exporting():
-                check(*(given[name] for name in wanted))
+            given = defaults | dict(zip(names, args, strict=False)) | kwargs
+            # `fn` itself reports wrong argument names. In an export, comparing sizes would
+            # fix them in the graph.
+            if given.keys() == set(names) and not torch.compiler.is_exporting():
+                check(*[given[name] for name in wanted])
             return fn(*args, **kwargs)
 
         return cast(Function, checked)
@@ -51,11 +51,14 @@ def check_shapes(axes: str, **tensors: object) -> None:
             continue
         letters = pattern.lstrip("*")
         shape = x.shape if letters == pattern else x.shape[-len(letters) :]
-        found = dict(zip(letters, shape, strict=False)) | sizes
-        if list(shape) != [int(a) if a.isdigit() else found.get(a) for a in letters]:
+        found = sizes.copy()
+        fits = len(shape) == len(letters)
+        for axis, size in zip(letters, shape, strict=False):
+            fits = fits and size == (int(axis) if axis.isdigit() else found.setdefault(axis, size))
+        if not fits:
             shown = (f"{a}={sizes[a]}" if a in sizes else a.replace("*", "...") for a in pattern)
             raise InputError(f"{name}: expected shape [{', '.join(shown)}], got {list(x.shape)}")
-        sizes = {a: size for a, size in found.items() if a.isalpha()}
+        sizes = found
 
 
 @precondition

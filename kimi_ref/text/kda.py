@@ -36,14 +36,14 @@ from kimi_ref.text.layout import Layout, unpadded_layout
 def kda_step(
     S: Tensor, q: Tensor, k: Tensor, v: Tensor, alpha: Tensor, beta: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """One token. The vectors come as columns, and any leading axes count batches and heads.
+    """One token. The vectors come as columns, so that k * v.mT is the outer product k v^T.
 
     S [..., K, V]; q, k, alpha [..., K, 1]; v [..., V, 1]; beta [..., 1, 1]
-    -> o [..., 1, V] and the next S
+    -> o [..., 1, V] and the next S. The leading axes count batches and heads.
     """
     K = q.shape[-2]
     S = alpha * S  # forget: Diag(alpha) S
-    S = S + beta * k @ (v.mT - k.mT @ S)  # correct: (I - beta k k^T) S + beta k v^T
+    S = S + beta * k * (v.mT - k.mT @ S)  # correct: (I - beta k k^T) S + beta k v^T
     o = q.mT @ S * K**-0.5  # read: S^T q / sqrt(K), as a row
     return o, S
 
