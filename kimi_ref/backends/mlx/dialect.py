@@ -11,9 +11,7 @@ def mlx_config(document: Mapping[str, Any], config: Config) -> dict[str, Any]:
     """A released config.json that both MLX packages read correctly. It stays a released one."""
     if config.text.indexer:
         raise InputError("mlx: neither mlx-lm nor mlx-vlm has K3.1's indexer")
-    result, text, vision = dict(document), config.text, config.vision
-    if document["model_type"] == "kimi_linear":  # required, though unused
-        result |= {"head_dim": text.width // text.mla.heads, "model_max_length": 2**20}
+    result, vision = dict(document), config.vision
     if vision and document["model_type"] != "kimi_k3":
         # mlx-vlm ignores the released size keys of these towers; its defaults are the full sizes.
         result["vision_config"] = document["vision_config"] | {

@@ -54,23 +54,7 @@ def _dialect(document: dict[str, Any], config: Config) -> dict[str, Any]:
     if config.text.kda:
         kinds = ["sparse" if n in config.text.moe_layers else "dense" for n in layers]
         return text | {"mlp_layer_types": kinds}
-    if (vision := config.vision) is None:
-        return text | {"model_type": "deepseek_v3"}
-    document["vision_config"] |= {
-        "hidden_size": vision.width,
-        "intermediate_size": vision.mlp_width,
-        "num_attention_heads": vision.heads,
-        "num_hidden_layers": vision.layers,
-        "pos_emb_height": vision.table_size[0],
-        "pos_emb_width": vision.table_size[1],
-        "pos_emb_time": vision.max_frames,
-    }
-    return document | {
-        "image_token_id": config.media_token_id,
-        "video_token_id": config.text.vocab_size,  # as in its default, just past the vocabulary
-        "projection_hidden_size": vision.width,
-        "projection_layer_norm_eps": vision.projector_eps,
-    }
+    return document if config.vision else text | {"model_type": "deepseek_v3"}
 
 
 def write_dialect(model: Kimi, folder: Path) -> None:
