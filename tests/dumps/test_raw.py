@@ -76,6 +76,23 @@ def test_a_raw_input_of_the_wrong_size_is_named(k3, inputs, tmp_path, name, size
         inputs_of(k3, open_dump(tmp_path))
 
 
+def test_every_tap_of_a_padded_batch_with_media_is_judged_from_raw_files(inputs, tmp_path):
+    model, port = (kimi_ref.load("kimi-k3.1-tiny", t) for t in (torch.float64, torch.float32))
+    taps = kimi_ref.trace(port, "all", **inputs, logit_positions=torch.tensor([-1]))
+    write_raw(taps, tmp_path)
+    shaped, flat = (kimi_ref.diff(model, dump) for dump in (taps, tmp_path))
+    assert flat.verdict == "pass" and flat.taps == shaped.taps
+
+
+@pytest.mark.parametrize("size", [0, 8 * 79, 8 * 160])
+def test_a_raw_tap_of_the_wrong_size_is_named(k3, tmp_path, size):
+    write_raw(kimi_ref.trace(k3, "*.layers.0", input_ids=IDS[:1, :1]), tmp_path)
+    path = tmp_path / "language_model.model.layers.0.f64"
+    path.write_bytes(bytes(size))
+    with pytest.raises(InputError, match=r"layers\.0\.f64: holds \d+ values"):
+        kimi_ref.diff(k3, tmp_path)
+
+
 def test_raw_files_are_not_joined_along_an_axis_that_they_lack(tmp_path):
     write_raw({"x": torch.ones(2, 3)}, tmp_path)
     assert open_dump([tmp_path] * 2, shards={"x": "sum"})["x"].tolist() == [2] * 6
