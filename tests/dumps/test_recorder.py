@@ -7,7 +7,7 @@ from torch import nn
 
 import kimi_ref
 from kimi_ref import InputError, record
-from kimi_ref.parity.dumps import open_dump, with_inferred_names
+from kimi_ref.parity.dumps import open_dump
 from kimi_ref.parity.dumps.inputs import ALIASES, INPUTS
 from kimi_ref.parity.taps.table import tap_table
 from tests.dumps.same import assert_same
@@ -215,5 +215,5 @@ def test_transformers_decoder_alone_gets_its_names_inferred():
     decoder.layers[1].self_attn.o_proj.weight.mul_(1.01)
     with record(decoder) as recorded:
         decoder(input_ids=torch.arange(12)[None])
-    report = kimi_ref.diff(model, with_inferred_names(recorded, tap_table(model.config)))
+    report = kimi_ref.diff(model, recorded)
     assert report.first_failure == "layers.1.self_attn"
