@@ -33,7 +33,7 @@ def settings_for(explanations: Sequence[Explanation]) -> Iterator[str]:
     for explanation in explanations:
         if explanation.name in SETTINGS:
             setting, value = SETTINGS[explanation.name]
-            yield f"--set {setting}={value or explanation.constant}"
+            yield f"--set {setting}={value or format(explanation.constant, '.6g')}"
 
 
 def _candidates(honest: Arithmetic, half: str) -> Iterator[tuple[str, Arithmetic]]:

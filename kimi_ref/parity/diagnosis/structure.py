@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from kimi_ref.parity.judge.gains import Regression
+from kimi_ref.parity.judge.gains import Regression, regressions
 from kimi_ref.parity.judge.stage import Parts, Stage
 from kimi_ref.weights.part import format_ranges
 
@@ -31,16 +31,16 @@ def only_in(parts: Parts, numbers: list[int]) -> str:
     return f"only in {parts.kind}{'s' * (len(numbers) > 1)} {listed(numbers)} of {parts.count}"
 
 
-def _account(stage: Stage, parts: Parts) -> _Account | None:
-    regression, whitened = Regression(stage, parts), stage.whitened
+def _account(regression: Regression, whitened: Tensor) -> _Account | None:
+    parts = regression.parts
     gains = regression.joint_gains()
-    # In float32, fitting noise alone would put every part of a badly wrong stage over its budget.
+    over = regression.gains.abs().minimum(gains.abs()) > regression.budgets
+    # Beside a large error of another kind, many parts are over budget by chance.
     size = gains.abs() * regression.energies.sqrt()
-    over = regression.gains(whitened).abs().minimum(gains.abs()) > regression.budgets
     wrong = over & (size > size.max() / 4)
     if not wrong.any():
         return None
-    explained = (gains * regression.products(whitened))[wrong].sum()
+    explained = (gains * regression.with_error)[wrong].sum()
     if parts.vectors is not None:  # fitted on a sample of the rows and channels
         sample = whitened[parts.rows, : parts.vectors.shape[-1]]
         explained *= whitened.square().sum() / sample.square().sum()
@@ -50,7 +50,7 @@ def _account(stage: Stage, parts: Parts) -> _Account | None:
 
 def wrong_gains(stage: Stage) -> Iterator[str]:
     """The fewest parts whose gains account for much of what round-off does not."""
-    accounts = [account for parts in stage.parts if (account := _account(stage, parts))]
+    accounts = [account for x in regressions(stage) if (account := _account(x, stage.whitened))]
     best = max((account.explained for account in accounts), default=0.0)
     whitened = stage.whitened[stage.pooled]
     # Round-off leaves a whitened error of up to 1 in each element.

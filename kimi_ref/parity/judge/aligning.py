@@ -66,7 +66,8 @@ class AlignedDump:
         self._recent: dict[str, Tensor] = {}
         for tap in self.taps.values():
             self._stored_rows(tap)
-        self.order = {name: n for n, name in enumerate(self.table)}  # of execution
+        self.in_order = list(self.table.values())  # of execution
+        self.order = {name: n for n, name in enumerate(self.table)}
         self.held_in: dict[int, list[Tap]] = {n: [] for n in range(len(self.units))}
         self.choices_in: dict[int, list[Tap]] = {n: [] for n in range(len(self.units))}
         for tap in self.table.values():

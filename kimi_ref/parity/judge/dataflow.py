@@ -14,7 +14,7 @@ def carries_stream(tap: Tap) -> bool:
 def stage_taps(dump: AlignedDump, tap: Tap, first_unit: int) -> list[Tap]:
     """The model's taps since the last one that the dump holds on the stream, this one included."""
     stage = [tap]
-    for other in reversed(list(dump.table.values())[: dump.order[tap.name]]):
+    for other in map(dump.in_order.__getitem__, reversed(range(dump.order[tap.name]))):
         if (other.name in dump.taps and carries_stream(other)) or other.unit < first_unit:
             break
         if dump.case.grids or dump.units[other.unit].half == "text":

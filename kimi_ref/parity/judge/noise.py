@@ -102,6 +102,16 @@ class Noise:
         return self.samples / self.element_levels
 
     @cached_property
+    def whitened_level(self) -> float:
+        """Their root mean square."""
+        return float((self.whitened.square().mean((0, 2)).sum() / self.real.sum()).sqrt())
+
+    @cached_property
+    def whitened_golden(self) -> Tensor:
+        """[R, W] the golden value, each element over its level."""
+        return self.golden / self.element_levels
+
+    @cached_property
     def whitened_row_budgets(self) -> Tensor:
         """[R] for the root mean square of a row's whitened error."""
         return self.multiple(self.whitened).clamp(min=MULTIPLE)

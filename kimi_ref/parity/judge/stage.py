@@ -5,6 +5,7 @@ A stage is what the model computes between one tap of the dump and the next.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -73,12 +74,12 @@ class Stage:
         error = error.nan_to_num_(HUGE).clamp_(-HUGE, HUGE)
         return replace(self, error=error.masked_fill_(~self.rows[:, None], 0))
 
-    @property
+    @cached_property
     def row_errors(self) -> Tensor:
         """[R] each row's L2 error over the golden row's norm."""
         return torch.linalg.vector_norm(self.error, dim=1)
 
-    @property
+    @cached_property
     def whitened(self) -> Tensor:
         """[R, W] each element's error over what round-off does to that element."""
         return (self.error / self.noise.element_levels).clamp_(-HUGE, HUGE)

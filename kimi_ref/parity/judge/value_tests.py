@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
-from kimi_ref.parity.judge.gains import Regression
+from kimi_ref.parity.judge.gains import regressions
 from kimi_ref.parity.judge.noise import TINY, rms
 from kimi_ref.parity.judge.stage import Stage
 from kimi_ref.parity.report.results import Measure
@@ -17,8 +17,7 @@ POOLED_ROWS = 8  # fewer rows than this have no meaningful median
 def worst(test: str, errors: Tensor, budgets: Tensor, name: Callable[[int], str]) -> Measure:
     """The one among many answers that uses most of its budget."""
     n = int((errors / budgets).nan_to_num(0, torch.inf).argmax())
-    finite = budgets[budgets.isfinite()]
-    usual = float(finite.median()) if len(finite) else torch.inf
+    usual = float(budgets.nan_to_num(posinf=torch.nan).nanmedian())  # of those that are finite
     return Measure(test, name(n), float(errors[n]), float(budgets[n]), usual)
 
 
@@ -59,11 +58,9 @@ def each_channel(stage: Stage) -> Iterator[Measure]:
 
 def each_part(stage: Stage) -> Iterator[Measure]:
     """No head, expert, branch or group of rows is too large or too small."""
-    whitened = stage.whitened
-    for parts in stage.parts:
-        regression = Regression(stage, parts)
-        if regression.budgets.isfinite().any():
-            gains = regression.gains(whitened).abs()
+    for regression in regressions(stage):
+        if regression.energies.any():
+            parts, gains = regression.parts, regression.gains.abs()
             yield worst(f"{parts.kind} gain", gains, regression.budgets, parts.name)
 
 

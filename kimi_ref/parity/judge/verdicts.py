@@ -11,7 +11,7 @@ from kimi_ref.errors import InputError
 from kimi_ref.parity.judge.choice_tests import ChoiceStage, each_choice, one_way_flips
 from kimi_ref.parity.judge.coverage import stretch_of
 from kimi_ref.parity.judge.dataflow import open_choices, stage_taps
-from kimi_ref.parity.judge.gains import Regression
+from kimi_ref.parity.judge.gains import regressions
 from kimi_ref.parity.judge.noise import rms
 from kimi_ref.parity.judge.replay import Replay
 from kimi_ref.parity.judge.runs import Runs
@@ -104,22 +104,27 @@ def _is_vague(runs: Runs, tap: Tap, largest: float, usual: float) -> bool:
     return usual > VAGUE_BRANCH
 
 
+def _gain_budget(stage: Stage, kind: str) -> float:
+    """The largest among one kind of part. A part that is exactly zero has nothing to show."""
+    chosen = replace(stage, parts=[parts for parts in stage.parts if parts.kind == kind])
+    return max(
+        (float(x.budgets.nan_to_num(posinf=0).max()) for x in regressions(chosen)), default=0
+    )
+
+
 def _values_are_vague(runs: Runs, tap: Tap, stage: Stage) -> bool:
     noise, rows = stage.noise, stage.noise.real
     # A massive channel makes an L2 budget look small while the other channels are lost in noise.
-    whitened = 1 / rms(noise.golden / noise.element_levels, 1)[rows]
+    whitened = 1 / rms(noise.whitened_golden, 1)[rows]
     budgets = noise.row_budgets[rows].maximum(whitened.nan_to_num(0, 0))
     usual = float(budgets.median())
-    for parts in (parts for parts in stage.parts if parts.kind == "whole tap"):
+    if runs.honest.declared and usual < 1:
         # Four-bit activations leave each row loose, but the gain of all together is still held.
-        if runs.honest.declared and usual < 1:
-            usual = min(usual, float(Regression(stage, parts).budgets))
-    if _is_vague(runs, tap, float(budgets.max()), usual):
-        return True
+        usual = min(usual, _gain_budget(stage, "whole tap"))
     # A branch that has no tap of its own may be too small to show in the stream.
     untapped = any(t.is_branch for t in stage_taps(runs.dump, tap, runs.first_unit)[:-1])
-    branches = [parts for parts in stage.parts if parts.kind == "branch" and untapped]
-    return any(Regression(stage, parts).budgets.max() > VAGUE_BRANCH for parts in branches)
+    unseen = untapped and _gain_budget(stage, "branch") > VAGUE_BRANCH
+    return unseen or _is_vague(runs, tap, float(budgets.max()), usual)
 
 
 def _result(runs: Runs, tap: Tap, outcome: Outcome, status: Status, flips: int) -> TapResult:

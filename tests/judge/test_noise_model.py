@@ -1,0 +1,160 @@
+"""Faults that hide under one budget for a whole tap, and honest runs that stand out from it."""
+
+import pytest
+import torch
+
+import kimi_ref
+from benchmarks.detection.runs import trial
+from kimi_ref.parity.judge.noise import degrees_of_freedom
+from kimi_ref.parity.judge.rough import RoughArithmetic
+from kimi_ref.parity.judge.rough_kda import rough_kda
+from kimi_ref.parity.surgery.copies import copy_of
+from kimi_ref.parity.surgery.edits import (
+    change_arguments,
+    change_input,
+    change_output,
+    replace_forward,
+    replace_weight,
+)
+from kimi_ref.text.kda import l2_norm, recurrent_kda
+from tests.judge.runs import ids, model, only
+
+ATTENTION, MOE = "model.layers.1.self_attn", "model.layers.1.mlp"
+
+
+def randn(*shape, seed=0):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed), dtype=torch.float64)
+
+
+def judged(edit, precision="bfloat16", both=lambda port: None, **inputs):
+    """`both` edits the golden model and the port alike, and `edit` only the port."""
+    golden, port = (copy_of(model("kimi-k2", p)) for p in ("float64", precision))
+    both(golden), both(port), edit(port)
+    return golden, kimi_ref.trace(port, **{"input_ids": ids(64)} | inputs)
+
+
+@pytest.mark.parametrize("directions", [1, 10, 100])
+def test_the_spread_of_an_error_is_read_off_the_twins(directions):
+    samples = randn(16, 50, directions) @ torch.linalg.qr(randn(200, directions, seed=1)).Q.T
+    assert degrees_of_freedom(samples).median() == pytest.approx(directions, rel=0.3)
+
+
+def test_equal_rows_are_rerounded_alike_and_twins_differ():
+    x = randn(1, 4096).bfloat16().expand(2, -1)
+    first, second = (RoughArithmetic(seed).reround(x) for seed in (0, 1))
+    assert torch.equal(first[0], first[1]) and (first != second).float().mean() > 0.2
+    assert ((first - x).abs() <= x.abs() * 2**-7).all()
+
+
+@pytest.mark.parametrize("cu_seqlens", [None, torch.tensor([0, 3, 3, 150])])
+def test_rough_kda_is_kda(cu_seqlens):
+    q, k, v, g = (randn(1, 150, 2, 8, seed=n) for n in range(4))
+    inputs = l2_norm(q), l2_norm(k), v, -g.exp(), g[..., 0].sigmoid(), None, cu_seqlens
+    steps = [slice(0, 140), slice(140, 141), slice(141, 150)]
+    rough = rough_kda(*inputs, steps=steps, reround=lambda x: x)
+    torch.testing.assert_close(rough, recurrent_kda(*inputs))
+
+
+@pytest.mark.parametrize("name", ["h233", "h319", "h324", "h0", "h25"])
+def test_sums_split_over_ranks_pass_where_a_few_channels_dominate(name):
+    run = trial(name)
+    assert kimi_ref.diff(run.model, run.dump, diagnose=False).verdict != "fail"
+
+
+def scaled(x, rows, gain):
+    return x.index_copy(1, rows, x[:, rows] * gain)
+
+
+@pytest.mark.parametrize("test", ["row", "whole tap gain", "head gain"])
+def test_a_fault_of_the_size_that_a_pass_would_see_fails(test):
+    golden, dump = judged(lambda port: None)
+    gain = 1 + kimi_ref.diff(golden, dump).sensitivity[test]
+    assert gain < 1.1
+    heads = torch.tensor([1, gain, 1]).repeat_interleave(20)
+    fault = {
+        "row": lambda m: change_output(m, lambda x: scaled(x, torch.tensor([9]), gain)),
+        "whole tap gain": lambda m: change_output(m, lambda x: x * gain),
+        "head gain": lambda m: change_input(m.o_proj, lambda x: (x * heads).to(x)),
+    }[test]
+    golden, dump = judged(lambda port: fault(port.get_submodule(ATTENTION)))
+    assert kimi_ref.diff(golden, dump, diagnose=False).first_failure == ATTENTION
+
+
+def test_one_request_a_little_off_is_named_with_its_gain():
+    gains = torch.tensor([1, 1.02, 1])[:, None, None]
+    golden, dump = judged(
+        lambda port: change_output(port.get_submodule(MOE), lambda x: (x * gains).to(x)),
+        input_ids=ids(24, 3),
+    )
+    report = kimi_ref.diff(golden, dump, diagnose=False)
+    assert report.first_failure == MOE and "the gain of request 1 is 1.02" in report.pattern[1]
+
+
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+def test_an_expert_with_swapped_nibbles_is_named(precision):
+    def swap(port):
+        experts = port.get_submodule(f"{MOE}.experts")
+        up = experts.up_proj.clone()
+        up[4] = up[4].unflatten(-1, (-1, 2)).flip(-1).flatten(-2)
+        replace_weight(experts, "up_proj", up)
+
+    report = kimi_ref.diff(*judged(swap, precision))
+    assert (report.first_failure, report.diagnosis) == (MOE, [])
+    assert "only in the tokens that use expert 4" in report.pattern
+
+
+def test_flips_that_all_go_one_way_fail_though_each_is_within_the_margin():
+    def crowd(port):  # scores near 0.5, so that many are within a rounding of each other
+        router = port.get_submodule(f"{MOE}.gate")
+        replace_weight(router, "weight", router.weight / 16)
+        replace_weight(router, "e_score_correction_bias", torch.zeros(10))
+
+    def choose(biased):
+        best = biased.topk(4)
+        near_tie = best.values[:, 2:3] - best.values[:, 3:] < 3e-3
+        return torch.where(near_tie, best.indices[:, [0, 1, 3]], best.indices[:, :3])
+
+    def next_best(port):
+        replace_forward(port.get_submodule(f"{MOE}.gate.choose"), choose)
+
+    inputs = {"input_ids": torch.arange(240)[None]}
+    assert kimi_ref.diff(*judged(lambda port: None, both=crowd, **inputs)).verdict == "pass"
+    report = kimi_ref.diff(*judged(next_best, both=crowd, **inputs), diagnose=False)
+    tap = next(tap for tap in report.taps if tap.status == "fail")
+    assert (tap.tap, tap.rows_over, tap.worst.test) == (f"{MOE}.gate.topk_idx", 0, "one-way flips")
+
+
+def test_a_bfloat16_router_with_low_logits_is_told_to_declare_it():
+    def low_logits(port):
+        router = port.get_submodule(f"{MOE}.gate")
+        change_arguments(router.score, x=lambda x: x.index_fill(1, torch.tensor(0), 4))
+        replace_weight(router, "weight", router.weight.index_fill(1, torch.tensor(0), -2.5))
+
+    def narrow(port):
+        score = port.get_submodule(f"{MOE}.gate.score")
+        replace_forward(score, lambda x, weight: (x @ weight.T).float().sigmoid())
+
+    golden, dump = judged(narrow, both=low_logits)
+    assert "--declare bf16-router" in kimi_ref.diff(golden, dump).failures[0].passes_with
+    assert kimi_ref.diff(golden, dump, declare="bf16-router").verdict == "pass"
+
+
+def test_a_branch_too_small_to_show_in_the_stream_needs_its_own_tap():
+    def shrink(port):
+        out = port.get_submodule(f"{ATTENTION}.o_proj")
+        replace_weight(out, "weight", out.weight / 2**13)
+
+    golden, dump = judged(lambda port: None, both=shrink)
+    assert kimi_ref.diff(golden, dump).verdict == "pass"
+    del dump[ATTENTION], dump["model.layers.1.post_attention_layernorm"], dump[MOE]
+    report = kimi_ref.diff(golden, dump)
+    assert report.verdict == "inconclusive" and ATTENTION in report.taps_to_add
+
+
+def test_one_narrow_tap_does_not_set_the_precision():
+    golden, dump = judged(lambda port: None, "float32")
+    dump["logits"] = dump["logits"].bfloat16()
+    assert kimi_ref.diff(golden, dump).first_failure == "logits"
+    # Beside a float32 stream alone, it may be a 16-bit engine's only 16-bit tap.
+    report = kimi_ref.diff(golden, only(dump, "logits", *(f"model.layers.{n}" for n in range(3))))
+    assert report.verdict == "inconclusive" and "--precision" in report.doubt
