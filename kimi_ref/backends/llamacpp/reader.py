@@ -73,6 +73,11 @@ def _value(reader: Any, key: str) -> Any:
     return field and field.contents()
 
 
+def _expect(path: Path, key: str, found: object, expected: object) -> None:
+    if found != expected:
+        raise InputError(f"{path}: {key} is {found!r}, but the source's is {expected!r}")
+
+
 def _projector(reader: Any) -> str | None:
     return _value(reader, "clip.projector_type") or _value(reader, "clip.vision.projector_type")
 
@@ -88,33 +93,23 @@ class GgufWeights(EngineWeights):
         readers = [open_gguf(path) for path in [*shards, *filter(None, [tower])]]
         self.tensors = {tensor.name: tensor for reader in readers for tensor in reader.tensors}
         kind = layout.architecture(model.config)
-        for key, value in (
-            ("general.architecture", kind),
-            (f"{kind}.block_count", self.config.text.layers),
-        ):
-            self._expect(self.where, key, _value(readers[0], key), value)
-        # Kimi-VL's tower runs under K2.5's graph too.
+        stated = {"general.architecture": kind, f"{kind}.block_count": model.config.text.layers}
+        for key, value in stated.items():
+            _expect(self.where, key, _value(readers[0], key), value)
         self.projector = _projector(readers[-1]) if tower else None
-        if tower and (self.projector, wanted := layout.projector_type(model.config)) != (
-            "kimik25",
-            "kimivl",
-        ):
-            self._expect(tower, "its projector type", self.projector, wanted)
+        if tower:
+            wanted = layout.projector_type(model.config)
+            if (wanted, self.projector) != ("kimivl", "kimik25"):  # which has the same maths
+                _expect(tower, "its projector type", self.projector, wanted)
         for name in self.shapes:
             self._check_shapes(name)
-
-    def _expect(self, path: Path, key: str, found: object, expected: object) -> None:
-        if found != expected:
-            raise InputError(f"{path}: {key} is {found!r}, but the source's is {expected!r}")
 
     def _stored_shapes(self, name: str) -> dict[str, Shape]:
         """The tensors of this file that hold a weight, and the shapes that they should have."""
         stored, shape = layout.gguf_name(name, self.config), self.shapes[name]
         if layout.is_experts(stored):
-            experts, fused = (
-                parameter_shapes(self.config)[parameter_of(name)[0]][0],
-                _OF_GATE_UP.sub("ffn_gate_up_exps", stored),
-            )
+            experts = parameter_shapes(self.config)[parameter_of(name)[0]][0]
+            fused = _OF_GATE_UP.sub("ffn_gate_up_exps", stored)
             if stored not in self.tensors and fused in self.tensors:  # by --fuse-gate-up-exps
                 return {fused: (experts, 2 * shape[0], shape[1])}
             return {stored: (experts, *shape)}

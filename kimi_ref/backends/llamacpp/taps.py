@@ -51,10 +51,8 @@ def tower_taps(graph: Mapping[str, list[Tensor]], model: Kimi) -> dict[str, Tens
         value = torch.cat(parts)
         if stem == "pixel_shuffle":
             value = value.unflatten(1, (rows * columns, -1))
-        block, projector = (
-            f"vision_tower.encoder.blocks.{number}",
-            model.config.vision.projector_name,
-        )
+        block = f"vision_tower.encoder.blocks.{number}"
+        projector = model.config.vision.projector_name
         taps[TOWER_TAPS[stem].format(block=block, projector=projector)] = value
     return taps
 

@@ -20,6 +20,7 @@ from kimi_ref.weights.part import is_vision
 READ_WEIGHTS = 2**22  # of 16 bits: enough to repay opening a file
 BLOCK_WEIGHTS = 2**20  # decoded, they stay in the CPU's cache and the allocator reuses their pages
 ROW_TILE = 192  # BLAS tiles divide it, so a row's sum is rounded as in the whole matrix
+_RECENT_WEIGHTS = 2**12  # whose tensors' headers are kept at hand
 
 
 def tile_blocks(count: int, size: int) -> list[slice]:
@@ -45,6 +46,7 @@ class Weights:
     source: Source
     quantisation: Quantisation = field(default_factory=Quantisation)
     draft_layers: int = 0  # a drafter's, stored after the model's own and never read
+    _recent: dict[str, dict[str, Header]] = field(default_factory=dict, init=False, repr=False)
 
     def __deepcopy__(self, memo: object) -> "Weights":
         return self
@@ -86,7 +88,11 @@ class Weights:
     def stored(self, name: str) -> Stored:
         """The tensors that hold a matrix, as they are stored."""
         module, headers = name.removesuffix("weight"), self.source.headers
-        found = {part: header for part in PARTS if (header := headers.get(module + part))}
+        if (found := self._recent.get(name)) is None:
+            if len(self._recent) > _RECENT_WEIGHTS:
+                self._recent.clear()
+            found = {part: header for part in PARTS if (header := headers.get(module + part))}
+            self._recent[name] = found
         return Stored(found, lambda part, rows: self.source.read(module + part, rows))
 
     def scales(self, name: str, rows: slice = slice(None)) -> Tensor:
@@ -94,10 +100,8 @@ class Weights:
         with self._naming(name):
             if not (kind := self.format(name)):
                 raise InputError("is not quantised, so it has no scales")
-            shape, scales = (
-                weight_shape(name, self.config),
-                kind.scales(self._coded(name, kind, rows)),
-            )
+            scales = kind.scales(self._coded(name, kind, rows))
+        shape = weight_shape(name, self.config)
         if scales.shape[1] == shape[1]:
             return scales
         return scales.repeat_interleave(kind.block_in(shape)[1], dim=1)[:, : shape[1]]
