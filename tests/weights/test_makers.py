@@ -35,8 +35,12 @@ EXPECTED = {
     "mlx-mxfp4": ("MXFP4", ()),
     "modelopt-fp8-channel": ("FP8", ("fp8-activations",)),
     "modelopt-fp8-tensor": ("FP8", ("fp8-activations",)),
+    "modelopt-int8": ("INT8", ()),
+    "modelopt-mxfp4": ("MXFP4", ("fp4-activations",)),
+    "modelopt-mxfp8": ("MXFP8", ("fp8-activations",)),
     "modelopt-mixed": ("NVFP4", ("fp4-expert-activations",)),
     "modelopt-nvfp4": ("NVFP4", ("fp4-activations",)),
+    "quark-fp8-channel": ("FP8", ("fp8-activations",)),
     "quark-mxfp4": ("MXFP4", ("fp4-activations",)),
 }
 

@@ -82,6 +82,7 @@ def test_a_lost_or_transposed_part_is_never_decoded(name):
     ("changes", "name"),
     [
         ({QUANTISATION: {"quant_method": "bitsandbytes"}}, "bitsandbytes"),
+        ({QUANTISATION: {"load_in_4bit": True}}, "no quant_method"),
         ({QUANTISATION: {"quant_method": "awq", "version": "gemv"}}, "gemv"),
         ({QUANTISATION: {"quant_method": "gptq", "checkpoint_format": "marlin"}}, "marlin"),
         ({QUANTISATION: {"quant_method": "fp8", "fmt": "e5m2"}}, "e5m2"),
@@ -173,6 +174,7 @@ def test_cache_scales_and_a_drafters_layer_are_accounted_for(copied, recorded, c
     with editing_tensors(folder) as tensors:
         for name in ("0.self_attn.k_scale", "0.self_attn.v_proj.v_scale", f"{last}.enorm.weight"):
             tensors[LAYER + name] = torch.tensor(1.0)
+        tensors[f"{LAYER}0.mlp.up_proj.weight_shape"] = torch.tensor([1, 1])
         if not counted:
             tensors[f"{LAYER}{last}.eh_proj.weight"] = torch.ones(2, 2)
     assert_same_model(kimi_ref.load(folder), source)

@@ -84,7 +84,9 @@ def _schemes(f: Fields) -> list[Scheme]:
         "awq": _awq,
         "gptq": _gptq,
     }
-    return readers[method](f) if method in readers else _unknown(f.get("quant_method"))
+    if method in readers:
+        return readers[method](f)
+    return _unknown(f.get("quant_method", None) or "a quantization_config with no quant_method")
 
 
 def _kv_cache(f: Fields) -> Precision | None:
@@ -236,10 +238,13 @@ def _quark(f: Fields) -> list[Scheme]:
     layers += _members(f, "layer_quant_config") + _members(f, "layer_type_quant_config")
     schemes = []
     for layer in layers:
+        stages = _quark_stages(layer, "weight")
         described = ", then ".join(
             " ".join(str(s.get(k)) for k in ("dtype", "qscheme", "group_size") if s.get(k, None))
-            for s in _quark_stages(layer, "weight")
+            for s in stages
         )
+        if described == "fp8_e4m3 per_block":
+            known[described] = Fp8(block=stages[0].pair("block_size"))
         if described in known:
             schemes.append(Scheme(known[described], _quark_precision(layer, "input_tensors")))
         elif described:

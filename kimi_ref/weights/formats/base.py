@@ -43,7 +43,7 @@ class Coded(NamedTuple):
     global_scale: Tensor | None = None
 
     def rows(self, rows: slice) -> "Coded":
-        return Coded._make(None if x is None else x[rows] for x in self)  # type: ignore[misc]
+        return Coded._make(None if x is None else x[rows] for x in self)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -78,7 +78,8 @@ def is_draft(name: str, config: Config, draft_layers: int) -> bool:
 def _unused(name: str, header: Header) -> bool:
     # With no shared experts, Moonshot's code still saves their matrices, empty.
     empty = ".shared_experts." in name and 0 in header.shape
-    return empty or name.endswith(UNUSED) or name.rpartition(".")[2] in _ENGINE_SCALES
+    leaf = name.rpartition(".")[2]  # a conversion from INT4 may leave its `weight_shape` behind
+    return empty or name.endswith(UNUSED) or leaf in (*_ENGINE_SCALES, "weight_shape")
 
 
 def _owners(name: str) -> Iterator[str]:

@@ -157,7 +157,12 @@ def modelopt():
     import modelopt.torch.quantization as mtq
     from modelopt.torch.export import quant_utils, unified_export_hf
     from modelopt.torch.export.convert_hf_config import convert_hf_quant_config_format
-    from modelopt.torch.quantization.qtensor import FP8QTensor, NVFP4QTensor
+    from modelopt.torch.quantization.qtensor import (
+        FP8QTensor,
+        MXFP4QTensor,
+        MXFP8QTensor,
+        NVFP4QTensor,
+    )
 
     def calibrate(root):
         for module in linears(root).values():
@@ -172,6 +177,14 @@ def modelopt():
                 "block_sizes": {-1: 16},
             }
             return NVFP4QTensor(shape, torch.float32, module.weight.data).dequantize(**scales)
+        if module.weight.dtype == torch.int8:
+            return quant_utils.from_quantized_weight(module.weight, scale, "int8_wo", torch.float32)
+        if scale.dtype == torch.uint8:
+            is_fp4 = module.weight.dtype == torch.uint8
+            codes = (MXFP4QTensor if is_fp4 else MXFP8QTensor)(
+                shape, torch.float32, module.weight.data
+            )
+            return codes.dequantize(scale=scale, block_sizes={-1: 32})
         codes = FP8QTensor(shape, torch.float32, module.weight.data)
         if scale.ndim == 4:
             return codes.dequantize(scale=scale[:, 0, :, 0], block_sizes={-1: 128, -2: 128})
@@ -179,10 +192,13 @@ def modelopt():
 
     for name, recipe in {
         "nvfp4": mtq.NVFP4_DEFAULT_CFG,
+        "mxfp4": mtq.MXFP4_DEFAULT_CFG,
+        "mxfp8": mtq.MXFP8_DEFAULT_CFG,
+        "int8": mtq.INT8_WEIGHT_ONLY_CFG,
         "fp8-tensor": mtq.FP8_DEFAULT_CFG,
         "fp8-channel": mtq.FP8_PER_CHANNEL_PER_TOKEN_CFG,
     }.items():
-        root = mtq.quantize(modules(), copy.deepcopy(recipe), calibrate)
+        root = mtq.quantize(modules(), copy.deepcopy(recipe), None if "mx" in name else calibrate)
         stated = quant_utils.get_quant_config(root)
         # Some published NVFP4 checkpoints leave config.json as it was.
         in_config = None if name == "nvfp4" else convert_hf_quant_config_format(stated)
@@ -219,7 +235,7 @@ def modelopt():
 def quark():
     from quark.torch import kernel
     from quark.torch.quantization.config.config import QConfig
-    from quark.torch.quantization.config.template import MXFP4Scheme
+    from quark.torch.quantization.config.template import MXFP4Scheme, PTPCFP8Scheme
     from quark.torch.quantization.file2file_quantization import quantize_model_per_safetensor
     from quark.torch.utils.pack import create_pack_method
 
@@ -231,6 +247,15 @@ def quark():
         levels = create_pack_method("per_group", "fp4").unpack(tensors[f"{name}.weight"], False)
         scale = 2 ** (tensors[f"{name}.weight_scale"].float() - 127)
         decoded[name] = kernel.dequantize("fp4", levels, scale, None, -1, 32, "per_group")
+    finish(folder, "amd-quark", decoded)
+
+    folder, decoded = HERE / "quark-fp8-channel", {}
+    recipe = QConfig(global_quant_config=PTPCFP8Scheme().config, exclude=plain)
+    quantize_model_per_safetensor(str(SOURCE), recipe, str(folder), device="cpu")
+    tensors = load_file(folder / FILE)
+    for name in (key.removesuffix(".weight_scale") for key in tensors if key.endswith("_scale")):
+        codes, scale = tensors[f"{name}.weight"], tensors[f"{name}.weight_scale"]
+        decoded[name] = kernel.dequantize("fp8_e4m3", codes, scale, None, 0, 0, "per_channel")
     finish(folder, "amd-quark", decoded)
 
 
