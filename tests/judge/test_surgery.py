@@ -173,6 +173,17 @@ def test_a_16_bit_model_gets_its_digits_back_and_keeps_its_edits(edit, large, mo
     assert is_edited(narrow) == (edit in EDITS)
 
 
+@pytest.mark.parametrize("edit", [_zero_a_row, _add_a_hook, EDITS[-1]])
+def test_diff_judges_against_the_edits_of_a_16_bit_model(edit):
+    plain = model("kimi-k2", "bfloat16")
+    edited = edit(independent_copy(plain))
+    verdicts = [
+        kimi_ref.diff(edited, kimi_ref.trace(port, input_ids=IDS), diagnose=False).verdict
+        for port in (plain, edited)
+    ]
+    assert verdicts == ["fail", "pass"]
+
+
 def test_a_16_bit_model_that_reads_on_demand_keeps_its_edits_too():
     narrow = _add_a_hook(kimi_ref.load("kimi-k2-tiny", torch.bfloat16, on_demand=True))
     narrow.decoder.layers[1].self_attn.o_proj.hold("weight")

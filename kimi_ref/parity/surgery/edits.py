@@ -61,12 +61,9 @@ def change_input(module: nn.Module, change: Callable[[Tensor], Tensor]) -> None:
     module.register_forward_pre_hook(Hook(lambda _, args: (change(args[0]), *args[1:])))
 
 
-def change_arguments(
-    module: nn.Module, *positional: Callable[[Any], Any] | None, **changes: Callable[[Any], Any]
-) -> None:
+def change_arguments(module: nn.Module, /, **changes: Callable[[Any], Any]) -> None:
     """Pass arguments through functions, by name: `change_arguments(kda.core, beta=torch.sqrt)`."""
     defaults = _defaults(module)
-    changes |= {name: change for name, change in zip(defaults, positional, strict=False) if change}
     if unknown := changes.keys() - defaults.keys():
         raise TypeError(f"no argument {min(unknown)!r}; there are {', '.join(defaults)}")
     pairs = tuple(changes.items())  # unlike a dict, a tuple follows the model into a copy
