@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from kimi_ref.parity.port_weights import compare_weights
     from kimi_ref.parity.port_weights.conversion import compare
     from kimi_ref.parity.report import Report
+    from kimi_ref.parity.taps.probes import probes
     from kimi_ref.parity.taps.probing import probing_inputs
     from kimi_ref.parity.taps.tracing import save_trace, trace
     from kimi_ref.weights.loading.loader import load
@@ -31,6 +32,7 @@ __all__ = [
     "load",
     "plant",
     "preprocess",
+    "probes",
     "probing_inputs",
     "record",
     "save_trace",
@@ -49,6 +51,7 @@ _HOMES = {
     "load": "weights.loading.loader",
     "plant": "parity.mistakes",
     "preprocess": "media",
+    "probes": "parity.taps.probes",
     "probing_inputs": "parity.taps.probing",
     "record": "parity.dumps.recorder",
     "save_trace": "parity.taps.tracing",

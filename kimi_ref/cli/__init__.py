@@ -18,11 +18,12 @@ __all__ = ["main"]
 
 COMMANDS = {
     "demo": "judge an honest and a faulty bfloat16 run of tiny K3",
+    "kit": "write a checkpoint, probes and golden results: the place to start",
     "run": "run the golden model and write a trace",
     "diff": "judge a dump: is it right, and where does it first go wrong?",
     "compare": "judge a converted checkpoint, and measure what it costs",
     "taps": "list a model's taps with their shapes",
-    "synth": "write a seeded checkpoint for a backend to load",
+    "synth": "write a seeded checkpoint from a preset or a config.json",
     "inspect": "check a checkpoint against its config, from headers alone",
     "export": "write vision and text graphs as .pt2, ONNX or ExecuTorch",
     "check": "run an exported artifact or a backend on drawn inputs, and judge it",

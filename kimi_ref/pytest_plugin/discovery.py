@@ -15,8 +15,10 @@ from kimi_ref.files import read_json
 from kimi_ref.parity.dumps import sglang
 from kimi_ref.parity.dumps.formats import READERS
 from kimi_ref.parity.dumps.inputs import INPUTS
+from kimi_ref.parity.dumps.raw import RAW_DTYPES
+from kimi_ref.parity.kit.folder import CHECKPOINT, DUMPS, Kit
 
-CHECKPOINT, OPTIONS, FORMAT_VERSION = "checkpoint", "parity.json", 1
+OPTIONS, FORMAT_VERSION = "parity.json", 1
 
 # Each option with its JSON types. They are the arguments of `load`, `diff` and `check`.
 _SHARED: dict[str, Any] = {"settings": dict, "declare": str | list}
@@ -46,7 +48,7 @@ def listing(folder: Path) -> list[Path]:
 def _is_one_dump(paths: list[Path]) -> bool:
     """Whether a folder's files are the taps of one dump, rather than a dump each."""
     return any(
-        path.suffix == ".npy"
+        path.suffix.lower() in (".npy", *RAW_DTYPES)
         or (path.stem in INPUTS and path.suffix in READERS)
         or sglang.file_tags(path)
         or sglang.is_pass_file(path)
@@ -66,7 +68,7 @@ def _goes_with_another(path: Path, beside: list[Path]) -> bool:
 class _Search:
     def __init__(self, root: Path) -> None:
         self.root, self.seen = root, {root.resolve(), (root / CHECKPOINT).resolve()}
-        file = root / OPTIONS
+        self.kit, file = Kit.find(root), root / OPTIONS
         self.globs = read_json(file) if file.exists() else {}
         if (version := self.globs.pop("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
             raise InputError(f"{file}: format version {version!r}; this reads {FORMAT_VERSION}")
@@ -101,6 +103,8 @@ class _Search:
     def _is_left_out(self, path: Path) -> bool:
         nulls = {glob for glob in self._matching(path) if self.globs[glob] is None}
         self.unused -= nulls
+        if self.kit and self.kit.owns(path):
+            return True
         return bool(nulls) or path.name == FAILURES or path.resolve() in self.seen
 
     def _folder(self, folder: Path) -> Iterator[Subject]:
@@ -148,5 +152,8 @@ def discover(root: Path) -> list[Subject]:
     if search.unused:
         raise InputError(f"{root / OPTIONS}: {min(search.unused)} matches no dump or artifact")
     if all(subject.kind == "unknown" for subject in subjects):
-        raise InputError(f"{root}: nothing to judge: it holds no dump and no artifact")
+        cause = "it holds no dump and no artifact"
+        if search.kit:
+            cause += f"; the golden results do not count, so put your port's in {DUMPS}/"
+        raise InputError(f"{root}: nothing to judge: {cause}")
     return subjects

@@ -2,7 +2,10 @@
 
 import tempfile
 import uuid
+from collections import defaultdict
 from collections.abc import Iterator
+from functools import reduce
+from operator import or_
 from pathlib import Path
 from typing import Any
 
@@ -11,18 +14,36 @@ import pytest
 from kimi_ref.backends import CheckResult, check
 from kimi_ref.backends.checking.reproduction import FAILURES
 from kimi_ref.errors import InputError
+from kimi_ref.model import Kimi
 from kimi_ref.parity.diff import diff
+from kimi_ref.parity.dumps import open_dump
 from kimi_ref.parity.dumps.engines import ENGINES
+from kimi_ref.parity.kit.exercise import Exercise, exercise_of, summary
+from kimi_ref.parity.kit.folder import CHECKPOINT, Kit
 from kimi_ref.parity.report import Report
 from kimi_ref.parity.report.terminal import printable
-from kimi_ref.pytest_plugin.discovery import CHECKPOINT, Subject, discover, listing
+from kimi_ref.pytest_plugin.discovery import Subject, discover, listing
 from kimi_ref.settings import SETTINGS
-from kimi_ref.weights.loading.loader import load
+from kimi_ref.weights.loading.loader import load, read_config
+from kimi_ref.weights.part import Part
 
-HEADLINE = "kimi_ref_verdict"
+# A test's properties, by which its results reach the summary even from another process.
+HEADLINE, EXERCISE = "kimi_ref_verdict", "kimi_ref_exercise"
 
 
-def judge(root: Path, subject: Subject, failures: Path) -> Report | CheckResult:
+def _judge_dump(model: Kimi, root: Path, path: Path, options: dict[str, Any]) -> Report:
+    source = listing(path) if "shards" in options and path.is_dir() else path
+    if (kit := Kit.find(root)) is None:
+        return diff(model, source, **options)
+    dump = open_dump(source, options.pop("names", None), options.pop("shards", None))
+    if probe := kit.probe_of(path):
+        dump = kit.with_inputs(dump, probe)
+    report = diff(model, dump, **options)
+    kit.refuse_golden(dump, report)
+    return report
+
+
+def judge(root: Path, subject: Subject, failures: Path) -> tuple[Report | CheckResult, Exercise]:
     options = dict(subject.options)
     for key in ("names", "weights"):
         if isinstance(options.get(key), str) and options[key] not in ENGINES:
@@ -35,9 +56,12 @@ def judge(root: Path, subject: Subject, failures: Path) -> Report | CheckResult:
     part = {key: options.pop(key, None) for key in ("layers", "only")}
     model = load(root / CHECKPOINT, **part, **settings)
     if subject.kind == "artifact":
-        return check(model, subject.path, out=failures, **options)
-    ranks = "shards" in options and subject.path.is_dir()
-    return diff(model, listing(subject.path) if ranks else subject.path, **options)
+        checked = check(model, subject.path, out=failures, **options)
+        reports = checked.reports if checked.verdict == "pass" else []
+        shown = (exercise_of(model.config, report, Part()) for report in reports)
+        return checked, reduce(or_, shown, Exercise())
+    report = _judge_dump(model, root, subject.path, options)
+    return report, exercise_of(model.config, report, Part.of(model.config, **part))
 
 
 class ParityItem(pytest.Item):
@@ -48,7 +72,9 @@ class ParityItem(pytest.Item):
 
     def runtest(self) -> None:
         try:
-            result = judge(self.root, self.subject, self.failures)
+            result, shown = judge(self.root, self.subject, self.failures)
+            lists = {"modules": sorted(shown.modules), "mechanisms": sorted(shown.mechanisms)}
+            self.user_properties.append((EXERCISE, {"root": str(self.root)} | lists))
             text, passed = str(result), result.verdict == "pass"
         except InputError as error:
             text, passed = "\n".join(map(printable, f"BAD INPUT: {error}".splitlines())), False
@@ -74,6 +100,7 @@ class ParityRun:
         unused = Path(tempfile.gettempdir()) / f"{FAILURES}-{uuid.uuid4().hex[:12]}"
         self.here, self.failures = here, here / (config.getoption("kimi_failures") or unused)
         self.headlines: dict[str, str] = {}
+        self.exercised: dict[str, Exercise] = defaultdict(Exercise)  # by folder
         self.judged_nothing = False
 
     def _items(self, session: pytest.Session) -> Iterator[ParityItem]:
@@ -99,8 +126,12 @@ class ParityRun:
         return (yield)
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        if headline := dict(report.user_properties).get(HEADLINE):
-            self.headlines[report.nodeid] = str(headline)
+        properties: dict[str, Any] = dict(report.user_properties)
+        if headline := properties.get(HEADLINE):
+            self.headlines[report.nodeid] = headline
+        if shown := properties.get(EXERCISE):
+            sets = frozenset(shown["modules"]), frozenset(shown["mechanisms"])
+            self.exercised[shown["root"]] |= Exercise(*sets)
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         config = session.config
@@ -109,7 +140,9 @@ class ParityRun:
         if self.judged_nothing and session.exitstatus == pytest.ExitCode.OK:
             session.exitstatus = pytest.ExitCode.NO_TESTS_COLLECTED
 
-    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
+    @pytest.hookimpl(wrapper=True, tryfirst=True)  # after pytest's own list of failures
+    def pytest_terminal_summary(self, terminalreporter: Any) -> Any:
+        yield
         terminalreporter.section("kimi-ref")
         for nodeid, headline in self.headlines.items():
             terminalreporter.line(f"{nodeid}  {headline}")
@@ -117,5 +150,9 @@ class ParityRun:
             if unknown := [subject.name for subject in subjects if subject.kind == "unknown"]:
                 listed = printable(f"{folder}: neither dumps nor artifacts: {', '.join(unknown)}")
                 terminalreporter.line(listed, yellow=True)
+            if (exercise := self.exercised.get(str(self.here / folder))) is not None:
+                terminalreporter.line(printable(f"Over all that passed in {folder}"), bold=True)
+                for line in summary(read_config(self.here / folder / CHECKPOINT), exercise):
+                    terminalreporter.line(f"  {line}")
         if self.judged_nothing:
             terminalreporter.line("Nothing was judged, which is no pass: see -m and -k", red=True)

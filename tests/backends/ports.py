@@ -10,7 +10,14 @@ from kimi_ref.presets import get_preset
 from kimi_ref.weights.loading.loader import build, origin_of
 
 EVERYTHING = Capabilities(
-    images=True, clips=True, batches=True, padding=True, steps=True, chunks=True
+    images=True,
+    clips=True,
+    batches=True,
+    padding=True,
+    steps=True,
+    chunks=True,
+    positions=True,
+    packing=True,
 )
 
 

@@ -24,7 +24,7 @@ def test_an_honest_backend_passes_on_shapes_that_leave_nothing_idle(model, tmp_p
     port = Port(model)
     result = check(model, port, examples=2, out=tmp_path / "failures")
     assert (result.verdict, result.first_failure, result.idle) == ("pass", None, [])
-    assert len(port.seen) == len(result.runs) == 7
+    assert len(port.seen) == len(result.runs) == 9
     assert 0 < result.budget_used < 1
     assert str(result).startswith("PASS: port")
     assert not (tmp_path / "failures").exists()

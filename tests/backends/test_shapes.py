@@ -14,7 +14,7 @@ CONFIG = MODEL.config
 capabilities = st.builds(
     Capabilities,
     **dict.fromkeys(["text", "images", "clips", "batches", "padding", "steps"], st.booleans()),
-    chunks=st.booleans(),
+    **dict.fromkeys(["chunks", "positions", "packing"], st.booleans()),
     max_tokens=st.sampled_from([None, 1, 2, 9, 70]),
     max_patches=st.sampled_from([None, 4, 30]),
 ).filter(lambda able: able.text or able.images)
@@ -34,6 +34,22 @@ def test_every_shape_is_valid_input_within_the_backends_claims(able, data):
 def test_the_standard_shapes_fill_a_small_cache_exactly():
     tried = standard_shapes(CONFIG, Capabilities(steps=True, max_tokens=200))
     assert max(shape.length(CONFIG) for shape in tried) == 200
+
+
+def test_far_positions_packing_and_repeats_are_drawn_and_shrunk():
+    drawn = drawn_shapes(CONFIG, EVERYTHING, 30, seed=0)
+    assert any(s.stride > 1 for s in drawn) and any(s.repeated for s in drawn)
+    assert any(s.packed for s in drawn)
+    inputs = Shape(tokens=3, batch=2, padding=1, packed=True, stride=10, repeated=True).inputs(
+        CONFIG
+    )
+    assert inputs["position_ids"].tolist() == [[0, 10, 20, 0, 10]]
+    assert inputs["cu_seqlens"].tolist() == [0, 3, 5]
+    assert len(inputs["input_ids"][0, :3].unique()) == 1
+    large = Shape(tokens=40, batch=3, packed=True, stride=100, repeated=True)
+    assert smallest(large, lambda s: s.packed and s.stride > 6, CONFIG) == Shape(
+        batch=2, packed=True, stride=7
+    )
 
 
 def test_draws_follow_the_seed():

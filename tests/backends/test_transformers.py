@@ -51,7 +51,8 @@ def as_transformers_has_it(preset):
 def test_each_release_passes_with_every_standard_tap(release, precision):
     model = kimi_ref.load(f"{release}-tiny")
     result = check(model, "transformers", precision=precision, examples=1)
-    assert (result.verdict, result.idle, result.notes) == ("pass", [], ()), str(result)
+    assert (result.verdict, result.notes) == ("pass", ()), str(result)
+    assert result.idle == ["packing (no row of several sequences)"]
     judged = {tap.tap for report in result.reports for tap in report.taps}
     assert {name for name, tap in tap_table(model.config).items() if tap.standard} <= judged
     assert any(".cache." in name for name in judged)

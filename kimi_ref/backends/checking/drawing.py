@@ -10,8 +10,9 @@ from hypothesis import strategies as st
 from kimi_ref.backends.base import Capabilities
 from kimi_ref.backends.checking.shapes import Grid, Shape
 from kimi_ref.config import Config, VisionConfig
-from kimi_ref.parity.taps.idle import KERNEL_CHUNK
+from kimi_ref.parity.taps.idle import KERNEL_CHUNK, rotates
 from kimi_ref.parity.taps.probing import probing_inputs
+from kimi_ref.weights.config.write import context_length
 
 # Caches and position tables up to these sizes are also tried exactly full.
 FILLED_TOKENS, FILLED_PATCHES = 512, 4096
@@ -34,6 +35,12 @@ def standard_shapes(config: Config, able: Capabilities, seed: int = 0) -> list[S
         Shape(tokens=2 * KERNEL_CHUNK + 3, grids=pair, steps=(5, 1)),
         Shape(tokens=long, grids=mixed, batch=2, padding=long // 3, steps=(1, 1, 1)),
     ]
+    if config.text.kda_layers:
+        wanted.append(Shape(tokens=KERNEL_CHUNK + 8, repeated=True))
+    if able.positions and rotates(config.text):  # `within` brings the stride down to what fits
+        wanted.append(Shape(tokens=KERNEL_CHUNK, steps=(1,), stride=context_length(config.text)))
+    if able.packing:
+        wanted.append(Shape(tokens=19, batch=3, padding=18, packed=True))
     if able.max_tokens and able.max_tokens <= FILLED_TOKENS:
         wanted.append(Shape(tokens=able.max_tokens, steps=(1,)))
     return list(dict.fromkeys(replace(s, seed=seed).within(able, config) for s in wanted))
@@ -50,7 +57,8 @@ def shapes(config: Config, able: Capabilities) -> st.SearchStrategy[Shape]:
     lengths = st.integers(1, 12) | st.sampled_from(edges) | st.integers(1, 100)
     least = 0 if able.text else 1
     items = st.lists(_grids(config.vision), min_size=least, max_size=3) if config.vision else None
-    return lengths.flatmap(
+    strides = st.just(1) | st.integers(2, max(2, context_length(config.text) // 16))
+    drawn = lengths.flatmap(
         lambda tokens: st.builds(
             Shape,
             tokens=st.just(tokens),
@@ -60,8 +68,13 @@ def shapes(config: Config, able: Capabilities) -> st.SearchStrategy[Shape]:
             pad_right=st.booleans(),
             steps=st.lists(st.just(1) | st.integers(1, 9), max_size=3),
             seed=st.integers(0, 2**16),
+            stride=strides if able.positions else st.just(1),
+            repeated=st.sampled_from([False, False, False, True]),
         )
-    ).map(lambda shape: shape.within(able, config))
+    )
+    if able.packing:
+        drawn |= drawn.map(lambda shape: replace(shape, steps=(), packed=True))
+    return drawn.map(lambda shape: shape.within(able, config))
 
 
 def drawn_shapes(config: Config, able: Capabilities, count: int, seed: int) -> list[Shape]:
@@ -92,9 +105,11 @@ def _without_one(shape: Shape) -> Iterator[Shape]:
     if shape.tokens:
         yield replace(shape, grids=(), stray_pad=False)
     yield replace(shape, stray_pad=False)
+    yield replace(shape, stride=1)
+    yield replace(shape, repeated=False)
     yield replace(shape, steps=())
     yield replace(shape, tokens=shape.tokens + sum(shape.steps), steps=())
-    yield replace(shape, batch=1, padding=0, pad_right=False)
+    yield replace(shape, batch=1, padding=0, pad_right=False, packed=False)
     yield replace(shape, padding=0, pad_right=False)
     for n in range(len(shape.grids) if len(shape.grids) > 1 else 0):
         yield replace(shape, grids=shape.grids[:n] + shape.grids[n + 1 :])
@@ -122,6 +137,7 @@ def _sizes(shape: Shape, config: Config) -> list[tuple[int, Callable[[int], Shap
     return [
         (shape.tokens, tokens),
         (shape.padding, lambda count: replace(shape, padding=count)),
+        (shape.stride, lambda count: replace(shape, stride=count)),
         (shape.batch - 1, lambda count: replace(shape, batch=count + 1)),
         *((count, partial(step, n)) for n, count in enumerate(shape.steps)),
         *(

@@ -9,6 +9,7 @@ from kimi_ref.backends.checking.shapes import Shape
 from kimi_ref.parity.report import Report
 from kimi_ref.parity.report.results import Verdict
 from kimi_ref.parity.report.terminal import MARKS, printable, render
+from kimi_ref.parity.taps.idle import idle_in_all
 
 FORMAT_VERSION = 1
 
@@ -98,9 +99,7 @@ class CheckResult:
     @property
     def idle(self) -> list[str]:
         """The mechanisms that every run left idle."""
-        reports = self.reports
-        fullest = min((report.idle for report in reports), key=len, default=())
-        return [line for line in fullest if all(line in report.idle for report in reports)]
+        return idle_in_all([report.idle for report in self.reports])
 
     def to_dict(self) -> dict[str, Any]:
         used = self.budget_used

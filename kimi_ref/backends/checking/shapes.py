@@ -1,7 +1,8 @@
 """The shape of one run, and the seeded inputs that have it."""
 
 from dataclasses import dataclass, replace
-from math import prod
+from itertools import accumulate
+from math import inf, prod
 
 import torch
 from torch import Tensor
@@ -10,7 +11,10 @@ from kimi_ref.backends.base import Capabilities
 from kimi_ref.config import Config
 from kimi_ref.errors import InputError
 from kimi_ref.limits import check_limit
+from kimi_ref.parity.taps.idle import rotates
+from kimi_ref.parity.taps.probing import ordinary_ids
 from kimi_ref.vision.geometry import token_counts
+from kimi_ref.weights.config.write import context_length
 
 Grid = tuple[int, int, int]
 
@@ -25,13 +29,18 @@ class Shape:
     stray_pad: bool = False  # an unmasked pad id beside media; never drawn, as no prompt has one
     steps: tuple[int, ...] = ()  # the tokens of each step after the prefill
     seed: int = 0  # of the ids and pixels
+    stride: int = 1  # how many positions apart neighbouring tokens are
+    packed: bool = False  # the rows without their padding, joined into one by `cu_seqlens`
+    repeated: bool = False  # every text token is the same
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "grids", tuple(map(tuple, self.grids)))
         object.__setattr__(self, "steps", tuple(self.steps))
-        counts = (self.batch, self.tokens or len(self.grids), *self.steps)
+        counts = (self.batch, self.tokens or len(self.grids), self.stride, *self.steps)
         if min(counts) < 1 or not 0 <= self.padding < max(self.tokens, 1):
             raise InputError(f"{self!r}: sizes must be positive, and padding less than tokens")
+        if self.packed and self.steps:
+            raise InputError(f"{self!r}: packed sequences cannot be run in steps")
         check_limit("tokens", self.batch * (self.tokens + sum(self.steps)), "tokens")
         check_limit("grids", self.patches, "patches")
 
@@ -42,8 +51,14 @@ class Shape:
             parts.append(f"grid{'s' * (len(self.grids) > 1)} {listed}")
         if self.batch > 1:
             parts.append(f"batch {self.batch}")
-        if self.padding:
+        if self.packed:
+            parts.append("packed" + f", the last shorter by {self.padding}" * bool(self.padding))
+        elif self.padding:
             parts.append(f"{self.padding} padded on the {'right' if self.pad_right else 'left'}")
+        if self.repeated:
+            parts.append("all the same")
+        if self.stride > 1:
+            parts.append(f"{self.stride:,} positions apart")
         if self.stray_pad:
             parts.append("an unmasked pad id")
         if self.steps:
@@ -79,11 +94,11 @@ class Shape:
         return inputs
 
     def _text(self, config: Config, generator: torch.Generator) -> dict[str, Tensor]:
-        special = (config.media_token_id, config.pad_token_id)
-        ordinary = torch.tensor([n for n in range(config.text.vocab_size) if n not in special])
-        length = self.length(config)
+        ordinary, length = ordinary_ids(config), self.length(config)
         # Drawn column by column, so that a shorter prompt is the start of a longer one.
         drawn = torch.randint(len(ordinary), (length, self.batch), generator=generator)
+        if self.repeated:
+            drawn = drawn[:1].expand_as(drawn)
         ids, prompt = ordinary[drawn].T.contiguous(), length - sum(self.steps)
         mask = torch.ones_like(ids)
         first = prompt - self.padding if self.pad_right else 0
@@ -98,7 +113,12 @@ class Shape:
             text = (mask[0] == 1) & (ids[0] != config.media_token_id)
             ids[0, text.nonzero()[0]] = config.pad_token_id
         inputs = {"input_ids": ids.masked_fill(mask == 0, config.pad_token_id or 0)}
-        if self.padding:
+        if self.stride > 1:
+            inputs["position_ids"] = (mask.cumsum(1) - 1).clamp(min=0) * self.stride
+        if self.packed:
+            inputs = {name: value[mask == 1][None] for name, value in inputs.items()}
+            inputs["cu_seqlens"] = torch.tensor([0, *accumulate(mask.sum(1).tolist())])
+        elif self.padding:
             inputs["attention_mask"] = mask
         if self.steps:
             inputs["step_lengths"] = torch.tensor([prompt, *self.steps])
@@ -114,15 +134,22 @@ class Shape:
             assert config.vision
             return Shape(tokens=0, grids=grids or ((1, *config.vision.merge_size),), seed=self.seed)
         steps = self.steps if able.chunks else (1,) * len(self.steps)
-        batch = self.batch if able.batches else 1
-        least = Shape(grids=grids, batch=batch, steps=steps if able.steps else (), seed=self.seed)
+        fits = self.batch * replace(self, grids=grids).length(config) <= (able.max_tokens or inf)
+        packed = self.packed and able.packing and self.batch > 1 and fits
+        batch = self.batch if able.batches or packed else 1
+        steps = steps if able.steps and not packed else ()
+        least = Shape(grids=grids, batch=batch, steps=steps, seed=self.seed)
         room = able.max_tokens or self.tokens + least.length(config)
         while least.length(config) > room:
             shorter = {"grids": least.grids[:-1]} if least.grids else {"steps": least.steps[:-1]}
             least = replace(least, **shorter)
         tokens = max(1, min(self.tokens, room - least.length(config) + 1))
-        padding = min(self.padding, tokens - 1) if able.padding and batch > 1 else 0
+        padding = min(self.padding, tokens - 1) if (able.padding or packed) and batch > 1 else 0
         # Decoding after padding on the right would leave a hole, which no engine is asked to take.
-        pad_right = self.pad_right and padding > 0 and not least.steps
+        pad_right = self.pad_right and padding > 0 and not (least.steps or packed)
         stray = self.stray_pad and bool(least.grids) and config.pad_token_id is not None
-        return replace(least, tokens=tokens, padding=padding, pad_right=pad_right, stray_pad=stray)
+        shape = replace(least, tokens=tokens, padding=padding, pad_right=pad_right, stray_pad=stray)
+        gaps = shape.length(config) - 1
+        widest = (context_length(config.text) - 1) // gaps if gaps else 1
+        stride = max(1, min(self.stride, widest)) if able.positions and rotates(config.text) else 1
+        return replace(shape, stride=stride, packed=packed, repeated=self.repeated and tokens > 1)

@@ -1,14 +1,36 @@
 """The mechanisms that a run's inputs leave idle, so that no verdict on it can cover them."""
 
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Literal
 
-from kimi_ref.config import Config, TextConfig
+import torch
+
+from kimi_ref.config import Config, TextConfig, VisionConfig
 from kimi_ref.parity.taps.inputs import Case
+from kimi_ref.text.layout import Layout
 from kimi_ref.text.rope import rope_frequencies
+from kimi_ref.weights.config.write import context_length
 
 KERNEL_CHUNK = 64  # the chunk of fla's KDA kernels, and of most ports
+NEVER_CHOSEN = "of the experts (never chosen)"  # follows their share
+
+Component = Literal["tower", "KDA", "MLA", "indexer"]
+
+
+@dataclass(frozen=True)
+class Mechanism:
+    name: str
+    lack: str  # what is missing from inputs that leave it idle
+    components: tuple[Component, ...]  # those of the model's that it runs in
+    probe: str  # one that reaches it
+    reached: Callable[[Case], bool]
+
+    @property
+    def idle(self) -> str:
+        """How a report says that it was left idle."""
+        return f"{self.name} ({self.lack})"
 
 
 def yarn_reach(config: TextConfig) -> int:
@@ -22,49 +44,189 @@ def yarn_reach(config: TextConfig) -> int:
     return math.ceil(0.5 / shift) if shift else 0
 
 
-def _idle_vision(config: Config, case: Case) -> Iterator[str]:
-    if not (vision := config.vision):
-        return
-    if not case.grids:
-        yield "the vision tower (no media)"
-        return
-    if all((h, w) == vision.table_size for _, h, w in case.grids):
-        yield "position-table resampling (only the table's own grid)"
-    if all(h == w for _, h, w in case.grids):
-        yield "rows against columns (only square grids)"
-    if vision.max_frames > 1 and all(t == 1 for t, _, _ in case.grids):
-        yield "time embedding and frame pooling (no clip)"
-    if len({t * h * w for t, h, w in case.grids}) == 1:
-        yield "item boundaries (no two items of different sizes)"
+def rotates(text: TextConfig) -> bool:
+    """Whether positions enter the maths at all."""
+    return bool(text.mla.rope and text.mla.rope_dim) and len(text.kda_layers) < text.layers
 
 
-def _idle_text(text: TextConfig, case: Case) -> Iterator[str]:
-    if not (layout := case.layout):
+def _layout(case: Case) -> Layout:
+    assert case.layout
+    return case.layout
+
+
+def _sequences(case: Case) -> list[torch.Tensor]:
+    """The positions of each sequence's tokens."""
+    layout = _layout(case)
+    rows = zip(layout.positions, layout.sequences, strict=True)
+    return [row[owner == n] for row, owner in rows for n in owner.unique() if n >= 0]
+
+
+def _longest(case: Case) -> int:
+    return max(map(len, _sequences(case)))
+
+
+def _span(case: Case) -> int:
+    """The largest distance between two tokens that see each other, which is all that RoPE sees."""
+    return max(int(positions.max() - positions.min()) for positions in _sequences(case))
+
+
+def _longest_repeat(case: Case, media_token_id: int | None) -> int:
+    if (ids := case.inputs.get("input_ids")) is None:
+        return 0
+    real = case.inputs.get("attention_mask", torch.ones_like(ids)).bool()
+    runs = (
+        row[kept].unique_consecutive(return_counts=True)
+        for row, kept in zip(ids, real, strict=True)
+    )
+    return max(
+        max(counts[tokens != (media_token_id or -1)].tolist(), default=0) for tokens, counts in runs
+    )
+
+
+TOWER = Mechanism("the vision tower", "no media", ("tower",), "image", lambda c: bool(c.grids))
+
+
+def _tower_mechanisms(vision: VisionConfig) -> Iterator[Mechanism]:
+    def tower(name: str, lack: str, probe: str, reached: Callable[[Case], bool]) -> Mechanism:
+        return Mechanism(name, lack, ("tower",), probe, reached)
+
+    yield TOWER
+    yield tower(
+        "position-table resampling",
+        "only the table's own grid",
+        "images",
+        lambda case: any((h, w) != vision.table_size for _, h, w in case.grids),
+    )
+    yield tower(
+        "rows against columns",
+        "only square grids",
+        "images",
+        lambda case: any(h != w for _, h, w in case.grids),
+    )
+    if vision.max_frames > 1:
+        yield tower(
+            "time embedding and frame pooling",
+            "no clip",
+            "clip",
+            lambda case: any(t > 1 for t, _, _ in case.grids),
+        )
+    yield tower(
+        "item boundaries",
+        "no two items of different sizes",
+        "images",
+        lambda case: len(set(map(math.prod, case.grids))) > 1,
+    )
+
+
+def _length_mechanisms(config: Config) -> Iterator[Mechanism]:
+    """Those that need enough tokens, or enough distance between them."""
+    text = config.text
+    yield Mechanism(
+        "attention between tokens", "one token", ("KDA", "MLA"), "plain", lambda c: _longest(c) > 1
+    )
+    if text.kda_layers:
+        yield Mechanism(
+            "KDA's state across chunks",
+            f"no more than {KERNEL_CHUNK} tokens",
+            ("KDA",),
+            "plain",
+            lambda case: _longest(case) > KERNEL_CHUNK,
+        )
+        yield Mechanism(
+            "KDA on parallel keys",
+            f"no token repeated {KERNEL_CHUNK} times in a row",
+            ("KDA",),
+            "repeated-token",
+            lambda case: _longest_repeat(case, config.media_token_id) >= KERNEL_CHUNK,
+        )
+    if text.indexer and text.sparse_layers:
+        top_k = text.indexer.top_k
+        yield Mechanism(
+            "key selection",
+            f"no more than {top_k} tokens",
+            ("indexer",),
+            "long",
+            lambda case: _longest(case) > top_k,
+        )
+    if not rotates(text):
         return
-    numbers = range(int(layout.sequences.max()) + 1)
-    longest = max(int((layout.sequences == n).sum(1).max()) for n in numbers)
-    if longest == 1:
-        yield "attention between tokens (one token)"
-    if text.kda_layers and longest <= KERNEL_CHUNK:
-        yield f"KDA's state across chunks (no more than {KERNEL_CHUNK} tokens)"
-    if text.indexer and longest <= text.indexer.top_k:
-        yield f"key selection (no more than {text.indexer.top_k} tokens)"
-    if int(layout.positions.max()) < (reach := yarn_reach(text)):
-        yield f"YaRN's frequencies (no more than {reach} positions)"
-    if len(case.steps) == 1:
-        yield "the cache (no decode steps)"
-    if len(layout.real) == 1 and len(numbers) == 1:
-        yield "batching (one sequence)"
-    if layout.real.all() and layout.cu_seqlens is None:
-        yield "padding and packing"
+    if reach := yarn_reach(text):
+        yield Mechanism(
+            "YaRN's frequencies",
+            f"no more than {reach} positions",
+            ("MLA",),
+            "long",
+            lambda case: _span(case) >= reach,
+        )
+    far = context_length(text) // 4
+    yield Mechanism(
+        "RoPE at long range",
+        f"no two tokens {far:,} positions apart",
+        ("MLA",),
+        "far-positions",
+        lambda case: _span(case) >= far,
+    )
+
+
+def _serving_mechanisms() -> Iterator[Mechanism]:
+    """Those that follow from how the tokens are fed."""
+
+    def later_steps(case: Case) -> list[int]:
+        return [step.stop - step.start for step in case.steps[1:]]
+
+    def packed(case: Case) -> bool:
+        return _layout(case).cu_seqlens is not None and len(_sequences(case)) > 1
+
+    rows: list[tuple[str, str, str, Callable[[Case], bool]]] = [
+        ("the cache", "no decode steps", "decode", lambda case: 1 in later_steps(case)),
+        (
+            "prefill in pieces",
+            "no later step of several tokens",
+            "chunked-prefill",
+            lambda case: max(later_steps(case), default=0) > 1,
+        ),
+        ("batching", "one sequence", "batch", lambda case: len(_sequences(case)) > 1),
+        ("padding", "no masked token", "left-padding", lambda case: case.has("padding")),
+        ("packing", "no row of several sequences", "packed", packed),
+    ]
+    for name, lack, probe, reached in rows:
+        yield Mechanism(name, lack, ("KDA", "MLA"), probe, reached)
+
+
+def mechanisms(config: Config) -> list[Mechanism]:
+    """Those of a model that only some inputs reach."""
+    tower = _tower_mechanisms(config.vision) if config.vision else ()
+    return [*tower, *_length_mechanisms(config), *_serving_mechanisms()]
 
 
 def idle_mechanisms(
     config: Config, case: Case, only: str | None, experts_reached: Sequence[float]
 ) -> tuple[str, ...]:
     """`only` is the half that was judged; `experts_reached` is the share that each router chose."""
-    idle = [] if only == "text" else list(_idle_vision(config, case))
-    idle += [] if only == "vision" else _idle_text(config.text, case)
+
+    def applies(mechanism: Mechanism) -> bool:
+        if "tower" in mechanism.components:  # without media, one line stands for them all
+            return only != "text" and (bool(case.grids) or mechanism is TOWER)
+        return only != "vision" and case.layout is not None
+
+    idle = [m.idle for m in mechanisms(config) if applies(m) and not m.reached(case)]
     if experts_reached and (share := 1 - sum(experts_reached) / len(experts_reached)) > 0.1:
-        idle.append(f"{share:.0%} of the experts (never chosen)")
+        idle.append(f"{share:.0%} {NEVER_CHOSEN}")
     return tuple(idle)
+
+
+def idle_in_all(runs: Sequence[Sequence[str]]) -> list[str]:
+    """From what each of a model's runs left idle, what none of them reached."""
+    any_tower = VisionConfig(width=0, attention_width=0, heads=0, layers=0, mlp_width=0)
+    of_tower = {mechanism.idle for mechanism in _tower_mechanisms(any_tower)}
+
+    def leaves_idle(run: Sequence[str], line: str) -> bool:
+        if line.endswith(NEVER_CHOSEN):
+            return any(other.endswith(NEVER_CHOSEN) for other in run)
+        return line in run or (line in of_tower and TOWER.idle in run)
+
+    lines = dict.fromkeys(line for run in runs for line in run)
+    idle = [line for line in lines if all(leaves_idle(run, line) for run in runs)]
+    shares = [line for line in idle if line.endswith(NEVER_CHOSEN)]
+    least = sorted(shares, key=lambda line: (len(line), line))[:1]
+    return [line for line in idle if line not in shares] + least
