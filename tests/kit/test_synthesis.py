@@ -98,6 +98,15 @@ def test_a_cut_reaches_the_users_keys(tmp_path, capsys):
     assert any(name.endswith("_packed") for name in read_headers(tmp_path / "a" / SINGLE))
 
 
+def test_keys_that_restate_an_edited_size_follow_it(tmp_path, capsys):
+    file = _config(tmp_path, "kimi-k2.5-tiny", text={"num_attention_heads": 2})
+    file.write_text(file.read_text().replace('"vt_hidden_size": 32', '"vt_hidden_size": 16'))
+    assert _synth(capsys, file, tmp_path / "a") == (0, "")
+    written = json.loads((tmp_path / "a/config.json").read_text())
+    assert written["text_config"]["num_key_value_heads"] == 2
+    assert written["vision_config"]["hidden_size"] == written["projection_hidden_size"] == 16
+
+
 def test_special_ids_past_a_users_vocabulary_move_with_a_warning(tmp_path, capsys):
     file = _config(tmp_path, media_placeholder_token_id=163605)
     status, warned = _synth(capsys, file, tmp_path / "a")

@@ -20,7 +20,9 @@ from kimi_ref.weights.writing.writer import write_folder
 
 _QUANTISATION = ("quantization_config", "quantization")
 # What the user's file says of these would not hold of the folder that is written.
-_OURS_ALONE = {"auto_map", "num_nextn_predict_layers", "dtype", "torch_dtype", *_QUANTISATION}
+_UNTRUE = {"auto_map", "torch_dtype", *_QUANTISATION}
+# We write these too, but no weight depends on them.
+_USERS_CHOICE = {"model_type", "architectures", "max_position_embeddings", "model_max_length"}
 
 
 @dataclass(frozen=True)
@@ -48,25 +50,25 @@ class Blueprint:
         if self.file is None:
             return ours
         config, theirs = self.preset.config, read_json(self.file)
-        uncut = config_document(parse_config(theirs))
-        merged = _merged(theirs, ours, uncut, config.text.vocab_size)
+        merged = _merged(theirs, ours, config.text.vocab_size)
         try:  # a second spelling of a size, which the cut did not reach, would contradict it
             return merged if parse_config(merged) == config else ours
         except InputError:
             return ours
 
 
-def _merged(theirs: Document, ours: Document, uncut: Document, vocab: int) -> Document:
-    """The user's keys, completed by ours. Ours win where a cut has changed them."""
+def _merged(theirs: Document, ours: Document, vocab: int) -> Document:
+    """Our keys, which fit the weights, and those of the user's that say something else."""
 
-    def holds(key: str, value: Any) -> bool:
-        lost_token = key.endswith("_token_id") and isinstance(value, int) and value >= vocab
-        return not (key in _OURS_ALONE or lost_token) and ours.get(key) == uncut.get(key)
+    def is_kept(key: str, value: Any) -> bool:
+        if key.endswith("_token_id"):
+            return ours.get(key) is None and not (isinstance(value, int) and value >= vocab)
+        return key in _USERS_CHOICE or not (key in ours or key in _UNTRUE)
 
-    merged = ours | {key: value for key, value in theirs.items() if holds(key, value)}
+    merged = ours | {key: value for key, value in theirs.items() if is_kept(key, value)}
     for key in ("text_config", "vision_config"):
         if key in ours:
-            merged[key] = _merged(theirs[key], ours[key], uncut[key], vocab)
+            merged[key] = _merged(theirs[key], ours[key], vocab)
     return merged
 
 
