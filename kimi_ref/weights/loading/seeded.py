@@ -18,8 +18,8 @@ from kimi_ref.config import Config
 from kimi_ref.presets import Storage
 from kimi_ref.weights.formats import Header, Shape
 from kimi_ref.weights.loading import trained
-from kimi_ref.weights.loading.checkpoint import STORED_DTYPES
 from kimi_ref.weights.names import UNUSED, stored_as, stored_tensors, weight_of, weight_shape
+from kimi_ref.weights.safetensors_io import DTYPES
 
 # The root mean square of each format's uniformly drawn codes.
 CODE_RMS = {"U8": 2.93, "BF16": 4.64, "F32": 448 / math.sqrt(3)}
@@ -55,6 +55,7 @@ class SeededHeaders(Mapping[str, Header]):
 
     def __init__(self, config: Config, storage: Storage) -> None:
         self.config, self.storage = config, storage
+        self._last: tuple[str, dict[str, Header]] = "", {}  # readers ask for each possible part
 
     @cached_property
     def table(self) -> dict[str, Header]:
@@ -64,8 +65,10 @@ class SeededHeaders(Mapping[str, Header]):
         if name.endswith(UNUSED):
             return self.table[name]
         weight, suffix = _split(name)
-        shape = weight_shape(weight, self.config)
-        return stored_as(weight, shape, self.config, self.storage)[suffix]
+        if weight != (last := self._last)[0]:
+            shape = weight_shape(weight, self.config)
+            self._last = last = weight, stored_as(weight, shape, self.config, self.storage)
+        return last[1][suffix]
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.table)
@@ -116,7 +119,7 @@ class Seeded:
         if dtype == "U8":
             exponents = self._uniform(name, rows, 127 + math.log2(scale), 1, torch.float32)
             return (exponents if gains is None else exponents + gains.log2()).round_().byte()
-        scales = self._uniform(name, rows, scale, 0.4 * scale, STORED_DTYPES[dtype])
+        scales = self._uniform(name, rows, scale, 0.4 * scale, DTYPES[dtype])
         return scales if gains is None else (scales * gains).to(scales.dtype)
 
     def _trained_matrix(self, name: str, rows: slice, rms: float) -> Tensor:
@@ -125,18 +128,18 @@ class Seeded:
         values *= self._row_gains(name, rows) * (TRAINED_FP8_RMS if dtype == "F8_E4M3" else rms)
         if name.endswith("embed_tokens.weight"):
             values = trained.trained_embeddings(values, torch.arange(shape[0])[rows], self.config)
-        return values.to(STORED_DTYPES[dtype])
+        return values.to(DTYPES[dtype])
 
     def read(self, name: str, rows: slice = slice(None)) -> Tensor:
         shape, dtype = self.headers[name]
         if name.endswith(UNUSED):
-            return self._uniform(name, rows, 0.5, 0.5, STORED_DTYPES[dtype])
+            return self._uniform(name, rows, 0.5, 0.5, DTYPES[dtype])
         weight, suffix = _split(name)
         decoded_shape = weight_shape(weight, self.config)
         if suffix == "_shape":
             return torch.tensor(decoded_shape, dtype=torch.int32)[rows]
         if suffix == "_packed":
-            return self._bits(name, rows, STORED_DTYPES[dtype])
+            return self._bits(name, rows, DTYPES[dtype])
         centre, half = _value_range(weight, decoded_shape, self.config)
         if suffix:
             return self._scales(name, rows, half / math.sqrt(3))
@@ -144,8 +147,8 @@ class Seeded:
             return self._trained_matrix(name, rows, half / math.sqrt(3))
         if len(decoded_shape) > 1:
             half = 448 if dtype == "F8_E4M3" else half
-            return self._uniform(name, rows, centre, half, STORED_DTYPES[dtype])
-        values = self._uniform(name, slice(None), centre, half, STORED_DTYPES[dtype])
+            return self._uniform(name, rows, centre, half, DTYPES[dtype])
+        values = self._uniform(name, slice(None), centre, half, DTYPES[dtype])
         if name.endswith("A_log") and len(shape) == 1:
             values[decoded_shape[0] :] = 0
         if self.trained:
