@@ -23,6 +23,7 @@ from kimi_ref.parity.surgery.reloading import unrounded
 from kimi_ref.parity.taps.inputs import plan_case, read_inputs
 from kimi_ref.parity.taps.stages import exact_float32
 from kimi_ref.parity.taps.table import tap_table
+from kimi_ref.weights.loading.foreign import open_foreign
 from kimi_ref.weights.loading.loader import origin_of, require_golden
 from kimi_ref.weights.part import Part
 
@@ -163,7 +164,7 @@ def diff(
     compared: list[WeightResult] = []
     if weights is not None:
         model, compared = compare_weights(model, weights, part)
-        in_config += origin.weights.declarations() if (origin := origin_of(model)) else ()
+        in_config += open_foreign(weights, model.config, part)[0].declarations()
     with torch.no_grad(), exact_float32(model.device), opened.naming_errors():
         if images is not None and opened.keys() <= INPUTS.keys() | ALIASES.keys():
             report = Report(taps=(), precision={}, part="the preprocessing")

@@ -92,6 +92,15 @@ def test_an_fp8_cache_is_told_to_declare_it():
     assert report.failures[0].passes_with[0] == "--declare fp8-kv-cache"
 
 
+def test_no_declaration_is_offered_to_hide_a_wrong_head():
+    port, gains = copy_of(model("kimi-k2", "bfloat16")), torch.tensor([1, 1.2, 1])
+    change_input(
+        port.decoder.layers[1].self_attn.o_proj, lambda x: (x * gains.repeat_interleave(20)).to(x)
+    )
+    (failure,) = kimi_ref.diff(model("kimi-k2"), kimi_ref.trace(port, input_ids=ids())).failures
+    assert failure.passes_with == () and "only in head 1 of 3" in failure.pattern
+
+
 def test_a_configs_declaration_is_taken_only_where_the_dump_shows_it(recordings):
     """K2's config asks for FP8 activations, which a backend on a CPU does not round."""
     golden, port = (

@@ -51,7 +51,7 @@ def test_rough_kda_is_kda(cu_seqlens):
     q, k, v, g = (randn(1, 150, 2, 8, seed=n) for n in range(4))
     inputs = l2_norm(q), l2_norm(k), v, -g.exp(), g[..., 0].sigmoid(), None, cu_seqlens
     steps = [slice(0, 140), slice(140, 141), slice(141, 150)]
-    rough = rough_kda(*inputs, steps=steps, reround=lambda x: x)
+    rough = rough_kda(*inputs, chunk_size=64, steps=steps, reround=lambda x: x)
     torch.testing.assert_close(rough, recurrent_kda(*inputs))
 
 
@@ -59,6 +59,21 @@ def test_rough_kda_is_kda(cu_seqlens):
 def test_sums_split_over_ranks_pass_where_a_few_channels_dominate(name):
     run = trial(name)
     assert kimi_ref.diff(run.model, run.dump, diagnose=False).verdict != "fail"
+
+
+def test_a_kda_state_rounded_at_every_token_passes_on_one_repeated_token():
+    def core(q, k, v, log_decay, beta, state, cu_seqlens):
+        outputs = []
+        for token in zip(*(x.split(1, dim=1) for x in (q, k, v, log_decay, beta)), strict=True):
+            out, state = recurrent_kda(*token, state)
+            outputs, state = [*outputs, out], state.bfloat16()
+        return torch.cat(outputs, dim=1), state
+
+    port = copy_of(model("kimi-k3", "bfloat16"))
+    replace_forward(port.decoder.layers[0].self_attn.core, core)
+    taps = ["*.layers.0.input_layernorm", "*.layers.0.self_attn"]
+    dump = kimi_ref.trace(port, taps, input_ids=torch.full((1, 256), 36))
+    assert kimi_ref.diff(model("kimi-k3"), dump, diagnose=False).verdict == "pass"
 
 
 def scaled(x, rows, gain):

@@ -59,7 +59,7 @@ class Diagnoser:
         largest = max((earlier.failure.size for earlier in self.distinct), default=0.0)
         if self.search and (len(self.distinct) < SEARCHES or failure.size > LARGER * largest):
             named = explain(runs, tap, outcome)
-            options = settings_for(named) if named else declarations_for(runs, tap)
+            options = settings_for(named) if named else declarations_for(runs, tap, outcome)
             failure = replace(failure, explanations=named, passes_with=tuple(options))
         pattern = describe(runs, tap, outcome)[: 1 if failure.explanations else None]
         self.distinct.append(found := FailingTap(replace(failure, pattern=pattern), place))

@@ -6,11 +6,13 @@ from dataclasses import replace
 
 import torch
 
+from kimi_ref.parity.diagnosis.structure import wrong_gains
 from kimi_ref.parity.dtypes import dtype_name
 from kimi_ref.parity.judge.declarations import DECLARATIONS
 from kimi_ref.parity.judge.replay import Arithmetic
 from kimi_ref.parity.judge.runs import Runs
-from kimi_ref.parity.judge.verdicts import judge_tap
+from kimi_ref.parity.judge.stage import Stage
+from kimi_ref.parity.judge.verdicts import Outcome, judge_tap
 from kimi_ref.parity.report.results import Explanation
 from kimi_ref.parity.taps.table import Tap
 
@@ -47,8 +49,13 @@ def _candidates(honest: Arithmetic, half: str) -> Iterator[tuple[str, Arithmetic
             )
 
 
-def declarations_for(runs: Runs, tap: Tap) -> list[str]:
+def declarations_for(runs: Runs, tap: Tap, outcome: Outcome) -> list[str]:
     """Those whose rounding is of the error's size, and most like it, first."""
+    failed = outcome.stage
+    if isinstance(failed, Stage) and any(
+        wrong_gains(replace(failed, components=runs.components(tap)))
+    ):
+        return []  # rounding is noise, and does not scale one head or one step
     found, own = [], runs.plain_twin
     for option, arithmetic in _candidates(runs.honest, runs.dump.units[tap.unit].half):
         other = runs.assuming(arithmetic)
@@ -66,6 +73,6 @@ def declarations_for(runs: Runs, tap: Tap) -> list[str]:
             found.append((abs(math.log(ratio)) - likeness, option, other))
     found.sort(key=lambda entry: entry[0])
     tried = found[: SUGGESTED + 1]
-    return [option for _, option, other in tried if judge_tap(other, tap)[0].status != "fail"][
+    return [option for _, option, other in tried if judge_tap(other, tap)[0].status == "pass"][
         :SUGGESTED
     ]

@@ -123,7 +123,7 @@ def _how(runs: Runs, tap: Tap, stage: Stage, bad: Tensor) -> Iterator[str]:
     ):
         yield f"this tap is rounded to {dtype_name(stored)}, though the run is {dtype_name(dtype)}"
         return
-    stage = replace(stage, parts=runs.parts(tap))
+    stage = replace(stage, components=runs.components(tap))
     rows = (bad if bad.any() else stage.rows).nonzero().flatten()[:SAMPLE]
     inside = runs.golden.contributions
     yield from shared_by_wrong_rows(stage, bad)

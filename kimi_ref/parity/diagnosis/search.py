@@ -131,7 +131,7 @@ class _Search:
             held=rows,
             dtype=noise.dtype,
             tail=noise.tail,
-            parts=stage.parts,
+            components=stage.components,
         )
         if not (_passes(measures := run_tests(after)) or _passes(measures := run_tests(own))):
             return None

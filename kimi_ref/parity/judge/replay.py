@@ -16,11 +16,12 @@ from kimi_ref.common.op import Op
 from kimi_ref.model import Kimi
 from kimi_ref.parity.judge.aligning import AlignedDump
 from kimi_ref.parity.judge.choices import Choice
+from kimi_ref.parity.judge.components import Contributions
 from kimi_ref.parity.judge.declarations import apply_declaration
-from kimi_ref.parity.judge.parts import Contributions
 from kimi_ref.parity.judge.rough import RoughArithmetic
 from kimi_ref.parity.surgery.calls import after_call
 from kimi_ref.parity.surgery.copies import copy_of
+from kimi_ref.parity.surgery.edits import replace_module
 from kimi_ref.parity.surgery.wide_sums import widen_sums
 from kimi_ref.parity.taps.stages import State
 from kimi_ref.parity.taps.table import Tap, hook
@@ -80,7 +81,7 @@ def replay(
     take_apart: bool = False,
 ) -> Replay:
     """Run some units from `state`, or only as far as the tap `until`."""
-    run = _Run(dump, arithmetic, overrides or {}, until, Replay(state))
+    run = _Replayer(dump, arithmetic, overrides or {}, until, Replay(state))
     with suppress(_Reached):
         for index in units:
             run.result.values = {}
@@ -89,7 +90,7 @@ def replay(
 
 
 @dataclass
-class _Run:
+class _Replayer:
     dump: AlignedDump
     arithmetic: Arithmetic
     overrides: Overrides
@@ -139,9 +140,9 @@ class _Run:
             blocks = tuple(rest)
         with ExitStack() as hooks:  # left in place, these would tie the run into a cycle
             for tap in dump.choices_in[index]:
-                chooser = model.get_submodule(tap.module.removesuffix(".choose"))
+                chooser: Any = model.get_submodule(tap.module.removesuffix(".choose"))
                 bias = getattr(chooser, "e_score_correction_bias", None)
-                op = chooser.get_submodule("choose")
+                op = chooser.choose
                 hooks.enter_context(after_call(op, partial(self._choose, tap, op, bias)))
             if self.until is not None:
                 self._skip_known_attention(model, f"{unit.paths[0]}.self_attn", self.until)
@@ -152,7 +153,7 @@ class _Run:
         tap, order = self.dump.taps.get(path), self.dump.order
         if tap and order[path] < order[until.name] and not until.module.startswith(path):
             known = self.dump.value(tap).nan_to_num(0, 0, 0)
-            model.set_submodule(path, Op(lambda x, *_: (known.to(x).view_as(x), None)))
+            replace_module(model, path, lambda x, *_: (known.to(x).view_as(x), None))
 
     def _anchor(self, tap: Tap, value: Tensor) -> Tensor:
         held = self.dump.frame(tap).held

@@ -13,6 +13,7 @@ from kimi_ref.common.precision import upcast, wide
 from kimi_ref.parity.judge.rough_kda import rough_kda
 from kimi_ref.parity.surgery.calls import Product, after_call, after_expert_matmul, after_matmul
 from kimi_ref.parity.surgery.edits import change_arguments, change_output, find
+from kimi_ref.parity.taps.idle import KERNEL_CHUNK
 from kimi_ref.text.kda import KDA
 from kimi_ref.text.mla import MLA
 from kimi_ref.text.moe import Experts
@@ -91,7 +92,9 @@ class RoughArithmetic:
             change_arguments(block.rope, position=position)
         for kda in find(root, KDA):
             after_call(kda.decay, partial(self._decay, kda.config.gate_lower_bound))
-            kda.core.fn = partial(rough_kda, steps=steps, reround=self.reround)
+            # One twin in four is a recurrent kernel, which rounds its state at every token.
+            size = 1 if self.seed % 4 == 1 else KERNEL_CHUNK
+            kda.core.fn = partial(rough_kda, chunk_size=size, steps=steps, reround=self.reround)
         for mla in find(root, MLA):
             mla.config = replace(mla.config, absorbed=self.seed % 2 == 1)
             if mla.table:

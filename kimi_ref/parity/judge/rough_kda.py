@@ -14,7 +14,6 @@ from torch import Tensor
 
 from kimi_ref.common.precision import upcast
 from kimi_ref.common.sequences import each_sequence
-from kimi_ref.parity.taps.idle import KERNEL_CHUNK
 
 
 def rough_kda(
@@ -26,12 +25,13 @@ def rough_kda(
     state: Tensor | None = None,
     cu_seqlens: Tensor | None = None,
     *,
+    chunk_size: int,
     steps: Sequence[slice],
     reround: Callable[[Tensor], Tensor],
 ) -> tuple[Tensor, Tensor]:
     """`recurrent_kda`'s arguments and results. A chunk also ends where one of `steps` does."""
     if cu_seqlens is not None:
-        one = partial(rough_kda, steps=[], reround=reround)
+        one = partial(rough_kda, chunk_size=chunk_size, steps=[], reround=reround)
         return each_sequence(one, (q, k, v, log_decay, beta), state, cu_seqlens)
     dtype, (batch, length, heads, width) = v.dtype, q.shape
 
@@ -41,9 +41,9 @@ def rough_kda(
     state = stored(v.new_zeros(batch, heads, width, v.shape[-1]) if state is None else state)
     inputs = [upcast(x).transpose(1, 2) for x in (q, k, v, log_decay, beta[..., None])]
     sizes = [
-        min(KERNEL_CHUNK, step.stop - start)
+        min(chunk_size, step.stop - start)
         for step in steps or [slice(0, length)]
-        for start in range(step.start, step.stop, KERNEL_CHUNK)
+        for start in range(step.start, step.stop, chunk_size)
     ]
     outputs = [inputs[2][:, :, :0]]
     for q, k, v, g, beta in zip(*(x.split(sizes, dim=2) for x in inputs), strict=True):

@@ -14,11 +14,11 @@ import torch
 from kimi_ref.parity.judge.aligning import AlignedDump
 from kimi_ref.parity.judge.choice_tests import ChoiceStage
 from kimi_ref.parity.judge.choices import Choice
+from kimi_ref.parity.judge.components import components_of
 from kimi_ref.parity.judge.dataflow import carries_stream, open_choices
 from kimi_ref.parity.judge.noise import tail_for
-from kimi_ref.parity.judge.parts import parts_of
 from kimi_ref.parity.judge.replay import GOLDEN, Arithmetic, Overrides, Replay, replay
-from kimi_ref.parity.judge.stage import Parts, Stage
+from kimi_ref.parity.judge.stage import Components, Stage
 from kimi_ref.parity.taps.stages import State
 from kimi_ref.parity.taps.table import Tap
 
@@ -41,7 +41,7 @@ class Runs:
         self.golden, self.plain_twin = Replay(state), Replay(state)
         self.flips: Flips = {}
         self._rough_twins: list[Replay] = []
-        self._parts: dict[str, list[Parts]] = {}
+        self._components: dict[str, list[Components]] = {}
         # The golden run's and the twins' states: before the first unit, and before the last.
         self._starts = self._before_last = (state, state)
         # Each tap is asked about each of its rows and each of its channels, in a few ways.
@@ -51,7 +51,7 @@ class Runs:
     def dtype(self, unit: int) -> torch.dtype:
         return self.honest.dtypes[self.dump.units[unit].half]
 
-    def _needs_parts(self, unit: int) -> bool:
+    def _needs_components(self, unit: int) -> bool:
         """In plain float32, a row's own budget is below what the test of gains must allow."""
         return self.dtype(unit).itemsize == 2 or bool(self.honest.declared)
 
@@ -62,8 +62,10 @@ class Runs:
         self.units, step = range(self.units.start, unit + 1), range(unit, unit + 1)
         self._before_last = (self.golden.state, self.plain_twin.state)
         self.golden.values, self.golden.contributions, self.plain_twin.values = {}, None, {}
-        self._rough_twins, self._parts = [], {}
-        golden = replay(dump, GOLDEN, step, self.golden.state, take_apart=self._needs_parts(unit))
+        self._rough_twins, self._components = [], {}
+        golden = replay(
+            dump, GOLDEN, step, self.golden.state, take_apart=self._needs_components(unit)
+        )
         twin = replay(dump, self.honest, step, self.plain_twin.state, golden.same_choices)
         golden.choices = self.golden.choices | golden.choices
         twin.choices = self.plain_twin.choices | twin.choices
@@ -95,12 +97,12 @@ class Runs:
     def _rerun_golden(self, take_apart: bool) -> None:
         start, flips = self._starts[0], imposing(self.flips)
         self.golden = replay(self.dump, GOLDEN, self.units, start, flips, take_apart=take_apart)
-        self._parts = {}
+        self._components = {}
 
     def adopt(self, flips: Flips) -> None:
         """From now on, every run makes these choices."""
         self.flips = flips
-        self._rerun_golden(self._needs_parts(self.units[-1]))
+        self._rerun_golden(self._needs_components(self.units[-1]))
         self.plain_twin, self._rough_twins = self.replay(self.honest, self.golden.same_choices), []
 
     def assuming(self, honest: Arithmetic) -> "Runs":
@@ -117,13 +119,15 @@ class Runs:
             self._rough_twins.append(twin)
         return self._rough_twins[:rough] or [self.plain_twin]
 
-    def parts(self, tap: Tap) -> list[Parts]:
+    def components(self, tap: Tap) -> list[Components]:
         if not self.golden.contributions and self.dump.units[tap.unit].kind in ("block", "layer"):
             self._rerun_golden(take_apart=True)
-        if tap.name not in self._parts:
+        if tap.name not in self._components:
             width = self.golden.values[tap.name].shape[1]
-            self._parts = {tap.name: parts_of(self.dump, tap, width, self.golden.contributions)}
-        return self._parts[tap.name]
+            self._components = {
+                tap.name: components_of(self.dump, tap, width, self.golden.contributions)
+            }
+        return self._components[tap.name]
 
     def stage(self, tap: Tap, rough: int = 0) -> Stage:
         golden, frame = self.golden.values[tap.name], self.dump.frame(tap)
@@ -136,7 +140,7 @@ class Runs:
             held=frame.held,
             dtype=self.dtype(tap.unit),
             tail=self.tail,
-            parts=self.parts(tap) if self._needs_parts(tap.unit) else (),
+            components=self.components(tap) if self._needs_components(tap.unit) else (),
         )
 
     def choice_stage(self, tap: Tap, rough: int = 0) -> ChoiceStage:

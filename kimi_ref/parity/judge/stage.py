@@ -16,17 +16,17 @@ HUGE = 1e12  # stands for NaN and infinity, and can still be squared
 
 
 @dataclass(frozen=True)
-class Parts:
+class Components:
     """A tap's value, taken apart: into heads, into experts, into groups of rows, and so on.
 
-    Each of some rows has m vectors, and each vector belongs to one part.
+    Each of some rows has m vectors, and each vector belongs to one component.
     """
 
     kind: str  # as in "head"
-    name: Callable[[int], str]  # of each part, as in "head 5"
+    name: Callable[[int], str]  # of each component, as in "head 5"
     count: int
     rows: Tensor | slice  # which r of the tap's rows
-    owner: Tensor  # [r, m] the part that each vector belongs to
+    owner: Tensor  # [r, m] the component that each vector belongs to
     # [r, m, c] what each adds to the first c channels of its row.
     # None if the row is simply cut into m equal pieces, one for each.
     vectors: Tensor | None = None
@@ -38,7 +38,7 @@ class Stage:
     norms: Tensor  # [R, 1] of the golden rows, the unit of `error` and `noise`
     error: Tensor  # [R, W] theirs - golden
     noise: Noise
-    parts: Sequence[Parts]
+    components: Sequence[Components]
     rows: Tensor  # [R] those to judge one by one
     pooled: Tensor  # [R] those to judge together: no unrecorded choice can have changed them
 
@@ -53,7 +53,7 @@ class Stage:
         held: Tensor,
         dtype: torch.dtype,
         tail: float,
-        parts: Sequence[Parts] = (),
+        components: Sequence[Components] = (),
     ) -> "Stage":
         """theirs, golden and each twin [R, W]; `held` [R] marks the real rows that the dump has."""
         norms = torch.linalg.vector_norm(golden, dim=1, keepdim=True).clamp(min=1e-300)
@@ -66,7 +66,7 @@ class Stage:
 
         samples = torch.stack([of_noise(twin - golden) for twin in twins])
         noise = Noise(of_noise(golden), samples, real, dtype, tail)
-        return cls(theirs, norms, samples[0], noise, parts, held, held).against(golden)
+        return cls(theirs, norms, samples[0], noise, components, held, held).against(golden)
 
     def against(self, golden: Tensor) -> "Stage":
         """The same stage, had the golden model given this value: after a mistake, say."""

@@ -56,16 +56,16 @@ def each_channel(stage: Stage) -> Iterator[Measure]:
         yield worst("whitened channel", rms(stage.whitened[rows], 0), budgets, "channel {}".format)
 
 
-def each_part(stage: Stage) -> Iterator[Measure]:
+def each_component(stage: Stage) -> Iterator[Measure]:
     """No head, expert, branch or group of rows is too large or too small."""
     for regression in regressions(stage):
         if regression.energies.any():
-            parts, gains = regression.parts, regression.gains.abs()
-            yield worst(f"{parts.kind} gain", gains, regression.budgets, parts.name)
+            components, gains = regression.components, regression.gains.abs()
+            yield worst(f"{components.kind} gain", gains, regression.budgets, components.name)
 
 
 def run_tests(stage: Stage) -> list[Measure]:
-    tests = (each_row, each_whitened_row, median_row, each_channel, each_part)
+    tests = (each_row, each_whitened_row, median_row, each_channel, each_component)
     return [measure for test in tests for measure in test(stage)]
 
 

@@ -105,8 +105,10 @@ def _is_vague(runs: Runs, tap: Tap, largest: float, usual: float) -> bool:
 
 
 def _gain_budget(stage: Stage, kind: str) -> float:
-    """The largest among one kind of part. A part that is exactly zero has nothing to show."""
-    chosen = replace(stage, parts=[parts for parts in stage.parts if parts.kind == kind])
+    """The largest among one kind of component. One that is exactly zero has nothing to show."""
+    chosen = replace(
+        stage, components=[components for components in stage.components if components.kind == kind]
+    )
     return max(
         (float(x.budgets.nan_to_num(posinf=0).max()) for x in regressions(chosen)), default=0
     )

@@ -1,4 +1,4 @@
-"""Hooks that see a whole call of a module: its arguments, and its result."""
+"""Hooks for the length of one run. Unlike those in `edits`, they need not survive a copy."""
 
 from collections.abc import Callable
 from typing import Any
@@ -11,6 +11,18 @@ from kimi_ref.text.moe import Experts
 
 Product = Callable[[Tensor], Tensor]
 """A matrix product that has just run, to run again on another input. It adds no bias."""
+
+
+def visit_input(module: nn.Module, visit: Callable[[Tensor], Tensor]) -> RemovableHandle:
+    """Pass a module's first argument through `visit`, ahead of any other hook."""
+    return module.register_forward_pre_hook(
+        lambda _, args: (visit(args[0]), *args[1:]), prepend=True
+    )
+
+
+def visit_result(module: nn.Module, visit: Callable[[Any], Any]) -> RemovableHandle:
+    """Pass all that a module returns through `visit`."""
+    return module.register_forward_hook(lambda _, args, out: visit(out))
 
 
 def after_call(module: nn.Module, visit: Callable[[dict[str, Any], Any], Any]) -> RemovableHandle:

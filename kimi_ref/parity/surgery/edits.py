@@ -102,6 +102,11 @@ def replace_forward(module: nn.Module, forward: Callable[..., Any]) -> None:
     module.__dict__["forward"] = Hook(forward)
 
 
+def replace_module(root: nn.Module, path: str, function: Callable[..., Any]) -> None:
+    """Put a plain function in a module's place. The module's hooks go with it."""
+    root.set_submodule(path, Op(function))
+
+
 def replace_weight(module: nn.Module, name: str, value: Tensor) -> None:
     """Give a module a new parameter, which later casts and moves then follow."""
     setattr(module, name, nn.Parameter(value.detach().clone(), requires_grad=False))

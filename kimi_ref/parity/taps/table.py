@@ -10,6 +10,7 @@ from torch.utils.hooks import RemovableHandle
 
 from kimi_ref.common.op import Op
 from kimi_ref.config import Config
+from kimi_ref.parity.surgery.calls import visit_input, visit_result
 from kimi_ref.text.indexer import Indexer
 from kimi_ref.text.kda import KDA, GatedRMSNorm
 from kimi_ref.text.mla import MLA
@@ -18,7 +19,7 @@ from kimi_ref.weights.names import skeleton
 
 Kind = Literal["output", "input", "choice", "weights", "cache"]
 Rows = Literal["patches", "merged", "ids", "tokens", "logits", "sequences"]
-Shape = tuple[int, ...]
+RowShape = tuple[int, ...]
 
 BRANCHES = ("self_attn", "mlp", "block_sparse_moe", "wo")
 _STANDARD = (*BRANCHES, "input_layernorm", "post_attention_layernorm", "norm0", "norm1")
@@ -44,7 +45,7 @@ class Tap:
     module: str  # where its hook goes
     kind: Kind
     rows: Rows
-    shape: Shape  # of one row
+    shape: RowShape  # of one row
     unit: int
     standard: bool = False  # enough of them to judge bfloat16; what `trace` gives by default
 
@@ -89,7 +90,7 @@ def units_of(config: Config) -> tuple[Unit, ...]:
     )
 
 
-def _shapes(module: Any, width: int, parent: Any) -> tuple[Shape, Shape]:
+def _shapes(module: Any, width: int, parent: Any) -> tuple[RowShape, RowShape]:
     """A row of a module's input and of its output, where the stream around it has `width`."""
     if isinstance(module, nn.Linear):
         return (module.in_features,), (module.out_features,)
@@ -103,7 +104,7 @@ def _shapes(module: Any, width: int, parent: Any) -> tuple[Shape, Shape]:
     return ((width if weight is None else len(weight),),) * 2
 
 
-def _cache_fields(module: KDA | MLA) -> Iterator[tuple[str, Rows, Shape]]:
+def _cache_fields(module: KDA | MLA) -> Iterator[tuple[str, Rows, RowShape]]:
     if isinstance(module, KDA):
         heads, d = module.config.heads, module.config.head_dim
         yield "state", "sequences", (heads, d, d)
@@ -189,18 +190,17 @@ def hook(model: nn.Module, tap: Tap, visit: Callable[[Tensor], Tensor]) -> Remov
     """Pass a tap's value through `visit`. The model carries on with what that returns."""
     module = model.get_submodule(tap.module)
     if tap.kind == "input":
-        return module.register_forward_pre_hook(
-            lambda _, args: (visit(args[0]), *args[1:]), prepend=True
-        )
+        return visit_input(module, visit)
 
-    def after(_: nn.Module, args: Any, out: Any) -> Any:
+    def change(out: Any) -> Any:
         if isinstance(out, Tensor):
             return visit(out)
-        if tap.kind == "weights":
-            return out[0], visit(out[1])
-        if tap.kind == "cache":
+        first, second, *rest = out
+        if tap.kind == "weights":  # a router gives the chosen experts, then their weights
+            return first, visit(second)
+        if tap.kind == "cache":  # attention gives its output, then its cache
             field = tap.name.rpartition(".")[2]
-            return out[0], out[1]._replace(**{field: visit(getattr(out[1], field))})
-        return visit(out[0]), *out[1:]
+            return first, second._replace(**{field: visit(getattr(second, field))})
+        return visit(first), second, *rest
 
-    return module.register_forward_hook(after)
+    return visit_result(module, change)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from kimi_ref.parity.judge.aligning import AlignedDump
-from kimi_ref.parity.judge.stage import Parts
+from kimi_ref.parity.judge.stage import Components
 from kimi_ref.parity.surgery.calls import after_call, after_expert_matmul
 from kimi_ref.parity.surgery.edits import change_input, change_output
 from kimi_ref.parity.taps.table import Tap
@@ -71,7 +71,11 @@ class Contributions:
         if self.in_text:
             visible, skipped = given["visible"], given["q"].shape[1] - self.tokens
             queries = range(skipped, skipped + self.tokens)
-            given["visible"] = lambda rows: visible(slice(queries[rows].start, queries[rows].stop))
+
+            def shifted(rows: slice) -> Tensor:
+                return visible(slice(queries[rows].start, queries[rows].stop))
+
+            given["visible"] = shifted
             given["q"] = given["q"][:, skipped:]
             nudged, out = attend(**given).flatten(0, 1), out[:, skipped:].flatten(0, 1)
         else:  # the items that hold the sampled patches
@@ -111,11 +115,11 @@ class Contributions:
         if moe.shared_experts:
             change_output(moe.shared_experts, partial(self._keep, "shared experts"))
 
-    def _parts(self, kind: str, names: list[str], vectors: Tensor) -> Parts:
+    def _components(self, kind: str, names: list[str], vectors: Tensor) -> Components:
         owner = torch.arange(len(names), device=vectors.device).expand(len(vectors), -1)
-        return Parts(kind, names.__getitem__, len(names), self.rows, owner, vectors)
+        return Components(kind, names.__getitem__, len(names), self.rows, owner, vectors)
 
-    def parts(self, dump: AlignedDump, tap: Tap) -> Iterator[Parts]:
+    def components(self, dump: AlignedDump, tap: Tap) -> Iterator[Components]:
         """Those that add to this tap without passing through another that the dump holds."""
 
         def first_held(*names: str) -> bool:
@@ -125,25 +129,27 @@ class Contributions:
         if first_held(*self.attention_taps, self.path):
             heads = seen["heads"].unflatten(1, (self.heads, -1))
             names = [f"head {n}" for n in range(self.heads)]
-            yield self._parts("head", names, torch.einsum("rhv,chv->rhc", heads, self.mixing))
+            yield self._components("head", names, torch.einsum("rhv,chv->rhc", heads, self.mixing))
             if "growth" in seen:
                 moved = (seen["heads"] * seen["growth"]) @ self.mixing.flatten(1).T
-                yield self._parts("softmax scale", ["the softmax scale"], moved[:, None])
+                yield self._components("softmax scale", ["the softmax scale"], moved[:, None])
         branches = ["attention", "feed-forward"] if tap.name == self.path else []
         if "experts" in seen and first_held(self.feed_forward_tap, self.path):
             name = "expert {}".format
-            yield Parts("expert", name, self.experts, self.rows, seen["chosen"], seen["experts"])
+            yield Components(
+                "expert", name, self.experts, self.rows, seen["chosen"], seen["experts"]
+            )
             branches += ["shared experts"] if "shared experts" in seen else []
         if branches:
             vectors = torch.stack([seen[name][:, :width] for name in branches], dim=1)
-            yield self._parts("branch", [f"the {name} branch" for name in branches], vectors)
+            yield self._components("branch", [f"the {name} branch" for name in branches], vectors)
         if tap.name in (f"{self.attention_taps[0]}.input", f"{self.path}.self_attn.o_norm"):
             yield _side_by_side("head", self.heads, self.count, self.mixing.device)
 
 
-def _side_by_side(kind: str, count: int, rows: int, device: torch.device) -> Parts:
+def _side_by_side(kind: str, count: int, rows: int, device: torch.device) -> Components:
     owner = torch.arange(count, device=device).expand(rows, -1)
-    return Parts(kind, f"{kind} {{}}".format, count, slice(None), owner)
+    return Components(kind, f"{kind} {{}}".format, count, slice(None), owner)
 
 
 def _row_groups(dump: AlignedDump, tap: Tap) -> Iterator[tuple[str, Any, Tensor]]:
@@ -169,15 +175,17 @@ def _row_groups(dump: AlignedDump, tap: Tap) -> Iterator[tuple[str, Any, Tensor]
     yield "row", "row {}".format, rows
 
 
-def parts_of(dump: AlignedDump, tap: Tap, width: int, inside: Contributions | None) -> list[Parts]:
+def components_of(
+    dump: AlignedDump, tap: Tap, width: int, inside: Contributions | None
+) -> list[Components]:
     """Every way to take the tap apart, the coarsest first."""
     found = [
-        Parts(kind, name, int(group.max()) + 1, slice(None), group[:, None])
+        Components(kind, name, int(group.max()) + 1, slice(None), group[:, None])
         for kind, name, group in _row_groups(dump, tap)
         if kind == "whole tap" or group.min() < group.max()
     ]
     if inside:
-        found[-1:-1] = inside.parts(dump, tap)
+        found[-1:-1] = inside.components(dump, tap)
     real = dump.frame(tap).real
     return (
         found
