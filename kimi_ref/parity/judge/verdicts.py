@@ -114,7 +114,8 @@ def _gain_budget(stage: Stage, kind: str) -> float:
     )
 
 
-def _values_are_vague(runs: Runs, tap: Tap, stage: Stage) -> bool:
+def _room(runs: Runs, stage: Stage) -> tuple[float, float]:
+    """How far off a row may be and pass: at most, and as a rule."""
     noise, rows = stage.noise, stage.noise.real
     # A massive channel makes an L2 budget look small while the other channels are lost in noise.
     whitened = 1 / rms(noise.whitened_golden, 1)[rows]
@@ -123,10 +124,14 @@ def _values_are_vague(runs: Runs, tap: Tap, stage: Stage) -> bool:
     if runs.honest.declared and usual < 1:
         # Four-bit activations leave each row loose, but the gain of all together is still held.
         usual = min(usual, _gain_budget(stage, "whole tap"))
+    return float(budgets.max()), usual
+
+
+def _values_are_vague(runs: Runs, tap: Tap, stage: Stage) -> bool:
     # A branch that has no tap of its own may be too small to show in the stream.
     untapped = any(t.is_branch for t in stage_taps(runs.dump, tap, runs.first_unit)[:-1])
     unseen = untapped and _gain_budget(stage, "branch") > VAGUE_BRANCH
-    return unseen or _is_vague(runs, tap, float(budgets.max()), usual)
+    return unseen or _is_vague(runs, tap, *_room(runs, stage))
 
 
 def _result(runs: Runs, tap: Tap, outcome: Outcome, status: Status, flips: int) -> TapResult:
@@ -182,6 +187,8 @@ def judge_tap(runs: Runs, tap: Tap) -> tuple[TapResult, Outcome | None]:
         test = partial(_test_values, runs, tap, plain, vague, set())
         outcome = _until_sure(test, vague) if finite else test(0)
         flips = sum(map(len, runs.flips.values())) - flips_before
+        if outcome.rough and isinstance(outcome.stage, Stage):  # it has needed wider budgets
+            vague = vague or _room(runs, outcome.stage)[1] > VAGUE_BRANCH
     unsure = vague or outcome.doubtful
     status: Status = "fail" if outcome.share > 1 else "inconclusive" if unsure else "pass"
     return _result(runs, tap, outcome, status, flips), outcome
