@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from kimi_ref.weights.formats.decoders import E2M1
+from kimi_ref.weights.formats import E2M1
 
 
 def rounded(x, bits, dims, clip=1.0):

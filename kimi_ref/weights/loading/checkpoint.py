@@ -21,7 +21,6 @@ from kimi_ref.weights.formats.memory import allocate
 from kimi_ref.weights.safetensors_io import DTYPES, open_safetensors
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
-STORED_DTYPES = DTYPES
 
 
 def stored_bytes(header: Header) -> int:
