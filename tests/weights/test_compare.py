@@ -3,6 +3,7 @@
 import json
 import shutil
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -18,6 +19,7 @@ from tests.weights.edits import edit_json, editing_tensors
 from tests.weights.quantisers import asymmetric, rounded
 
 GATE, UP = (f"model.layers.0.mlp.{matrix}_proj." for matrix in ("gate", "up"))
+MAKERS = Path(__file__).parent / "makers"
 IDS = torch.arange(3, 43)[None]
 
 
@@ -79,6 +81,13 @@ def test_each_format_is_sound_and_each_bug_in_it_is_named(wide, name):
     bugs = list(planted_bugs(kind, gate, up))
     found = [[finding.kind for finding in compared(changes).findings] for _, changes in bugs]
     assert found == [[bug] for bug, _ in bugs]
+
+
+@pytest.mark.parametrize("name", sorted(p.parent.name for p in MAKERS.glob("*/decoded.json")))
+def test_what_each_formats_own_package_wrote_is_sound(name):
+    found = kimi_ref.compare(kimi_ref.load(MAKERS / "source"), MAKERS / name)
+    assert (found.verdict, found.absent, found.foreign) == ("sound", (), ()), found
+    assert found.formats[0].median > 0.004
 
 
 def test_a_tensor_is_held_to_what_its_own_format_should_cost(wide):
@@ -220,6 +229,15 @@ def test_the_page_draws_the_stages_and_escapes_what_a_file_names(written, tmp_pa
     assert status == 0 and "KL divergence 0.00e+00" in text and "were not compared" in text
     html = page.read_text()
     assert "<img" in html and "&lt;script&gt;" in html and "<script>" not in html
+
+
+@pytest.mark.parity
+def test_gguf_is_compared_without_its_engine(tmp_path, capsys):
+    pytest.importorskip("gguf")
+    release, folder = "kimi-linear-tiny", tmp_path / "gguf"
+    assert main(["synth", release, str(folder), "--for", "llamacpp"]) == 0
+    assert run(capsys, release, folder, "--layers", "1")[0] == 0
+    assert run(capsys, release, next(folder.glob("*.gguf")), "--layers", "1", "--seed", "1")[0] == 1
 
 
 def test_bad_input_is_neither_sound_nor_suspect(written, copy, capsys):

@@ -106,6 +106,25 @@ def test_an_exact_repack_of_int4_with_its_zero_point_off_by_one_is_a_fault():
     assert fault_of(repacked.decoded(zeros=repacked.zeros + 1), source).kind == "zero-point"
 
 
+@pytest.mark.parametrize("kind", ["bfloat16", "int4", "gptq"])
+@pytest.mark.parametrize("place", [(5,), (slice(None), 9), (slice(32, 64), slice(64, 96))])
+def test_one_lost_row_column_or_tile_is_a_fault(kind, place):
+    torch.manual_seed(0)
+    source = torch.randn(96, 256).double()
+    for damage in torch.zeros_like, torch.randn_like:
+        assert fault_of(with_rows(place, damage)(HONEST[kind](source)), source)
+
+
+def test_gptq_may_heap_its_corrections_on_a_few_columns():
+    """A massive input channel, as trained models have, has its error passed to those like it."""
+    torch.manual_seed(0)
+    source, inputs = torch.randn(96, 256).double(), torch.randn(600, 256).double()
+    inputs[0, [3, 250]] = torch.tensor([3000.0, 300.0]).double()
+    port = gptq(source, inputs, damping=1e-4)
+    assert (port - source).abs().max() > 0.35 * source.abs().max()
+    assert fault_of(port, source) is None
+
+
 def test_a_gain_is_found_under_gptq_which_does_not_round_to_nearest():
     torch.manual_seed(0)
     source = torch.randn(512, 256).double()

@@ -26,7 +26,7 @@ from kimi_ref.parity.port_weights.gains import (
 SIXTEEN_BITS = 0.005  # bfloat16 moves a value by at most 0.0039 of itself
 EIGHT_BITS = 0.07  # FP8 by at most 0.0625
 FOUR_BITS = 0.2
-RUINED = 0.65  # one bit for each value gives 0.6, and values in the wrong places 1.4
+RUINED = 0.75  # llama.cpp's 1.5 bits give up to 0.65, and values in the wrong places 1.4
 COMPENSATION = 3.0  # GPTQ lowers the outputs' error by raising the weights', up to this factor
 _SAMPLE = 2**14  # values on which the costlier tests are made
 
@@ -134,21 +134,43 @@ def _wrong_gains(fit: Fit, floor: float, sigmas: float) -> Tensor:
     return (noise < 0.5) & ((gain - 1).abs() > allowed * gain.abs().sqrt())
 
 
-def _stray(port: Tensor, source: Tensor) -> tuple[int, int] | None:
-    """A value that no scale per group, row, column or tensor could have moved so far."""
+def _moved_far(port: Tensor, source: Tensor, scaled_by_row: bool) -> Tensor:
+    """Values that rounding to nearest could not have moved so far.
+
+    Unless each row is known to have scales of its own, the scales might follow the columns.
+    """
     error, size = (port - source).abs_(), source.abs()
-    far = error > 0.35 * size.amax(1, keepdim=True)
-    if not far.any():
+    least = max(0.35, min(5 * distance(port, source), 0.55))  # two bits move values by a half
+    far = error > least * size.amax(1, keepdim=True)
+    if far.any():
+        clipped = (port / source - 0.7).abs() < 0.3  # some quantisers clip outliers on purpose
+        far &= (error > size.max() / 100) & ~clipped
+        if not scaled_by_row:
+            far &= error > least * size.amax(0, keepdim=True)
+    return far
+
+
+def _lost(port: Tensor, source: Tensor) -> Tensor:
+    """Rows, columns and tiles in which little of the source is left. GPTQ only adds to it."""
+    by_row = (port - source).norm(dim=1, keepdim=True) / source.norm(dim=1, keepdim=True)
+    lost = (port - source).abs() > 10 * source.abs().max()
+    lost |= by_row > max(1, 3 * float(by_row.nanmedian()))
+    for height, width in (1, port.shape[1]), (len(port), 1), (2 * RUN, 2 * RUN):
+        p, s = tiles(port, height, width), tiles(source, height, width)
+        energy = s.square().sum((1, 3), True)
+        slope = (p * s).sum((1, 3), True) / energy
+        error = ((p - slope * s) * s).square().sum((1, 3), True).sqrt() / energy
+        found = ((slope < 0.4) & (1 - slope > 4 * error)).expand_as(p)
+        lost |= found.flatten(0, 1).flatten(1)[: len(port), : port.shape[1]]
+    return lost
+
+
+def _stray(found: Tensor, first_row: int) -> Fault | None:
+    if not found.any():
         return None
-    largest = torch.maximum(size.amax(1, keepdim=True), size.amax(0, keepdim=True))
-    clipped = (port / source - 0.7).abs() < 0.3  # some quantisers clip outliers on purpose
-    far &= (error > 0.35 * largest) & (error > 0.01 * size.max()) & ~clipped
-    # GPTQ moves single values far, the more so the coarser its grid, but never a whole run.
-    errors, sizes = (tiles(x, 1, 2 * RUN).norm(dim=3)[:, 0] for x in (error, size))
-    lost = (errors / sizes > max(0.9, 4 * float((errors / sizes).nanmedian()))) | (errors == sizes)
-    lost = lost.repeat_interleave(2 * RUN, 1)[:, : port.shape[1]]
-    found = (far & (lost | (error > 5 * distance(port, source) * largest))).nonzero()
-    return (int(found[0, 0]), int(found[0, 1])) if len(found) else None
+    row, column = divmod(int(found.byte().argmax()), found.shape[1])
+    where = f"from about row {first_row + row}, column {column}"
+    return Fault("strays", f"too far off for rounding in places, {where}")
 
 
 class _Runs(NamedTuple):
@@ -181,22 +203,25 @@ class _Residual:
     whole: Moments
     columns: Moments
 
-    def __init__(self, doubt: float) -> None:
+    def __init__(self, doubt: float, scaled_by_row: bool) -> None:
+        self.scaled_by_row = scaled_by_row
         self.doubt, self.differs, self.regridding = doubt, False, 0.0
         self.rows, self.width = 0, 0
-        self.energy = self.squared_error = 0.0
+        self.energy = 0.0
         self.in_run_means = 0.0  # the part of the squared error that each run shares
         self.runs = _Runs()
         self.samples: list[Tensor] = []  # each [rows, 2, width]: the port's and the source's
         self.rounded: float | None = None  # see `rounded_gain`
         self.wrong_region: Fault | None = None
         self.stray: Fault | None = None
+        self.lost: Fault | None = None
+        self.by_column = torch.zeros(1, dtype=torch.float64)  # the squared error
 
     def add(self, port: Tensor, source: Tensor) -> None:
         first, self.rows, self.width = self.rows, self.rows + len(port), port.shape[1]
         error = port - source
         self.energy += float(source.norm()) ** 2
-        self.squared_error += float(error.norm()) ** 2
+        self.by_column = self.by_column + error.square().sum(0)
         if not self.differs and (error.abs() <= 2**-8 * source.abs() + 2**-25).all():
             return  # a cast to 16 bits or more
         runs, columns = Moments.by_run_and_column(port, source)
@@ -213,9 +238,9 @@ class _Residual:
         self._check_regions(runs.pooled(1, None), first, 1, self.width)
         if self.regridding < FOUR_BITS:  # a run of 4-bit values may hold one level, and zeros
             self._check_regions(runs.pooled(1, 2), first, 1, 2 * RUN, EIGHT_BITS)
-        if not self.stray and (place := _stray(port, source)):
-            where = f"from about row {first + place[0]}, column {place[1]}"
-            self.stray = Fault("strays", f"too far off for rounding in places, {where}")
+        if not self.lost and (far := _moved_far(port, source, self.scaled_by_row)).any():
+            self.stray = self.stray or _stray(far, first)
+            self.lost = _stray(far & _lost(port, source), first)
 
     def _check_regions(
         self, moments: Moments, first: int, height: int, width: int, floor: float = 0.0
@@ -247,7 +272,19 @@ class _Residual:
         else:
             shared = self._wrong_scales(gain) or _affine_fault(*self.sample, self.doubt)
         ruined = UNRELATED if far > (0.85 if rounded == 1 else RUINED) else None
-        return self._zero_point() or shared or self.wrong_region or ruined or self.stray
+        # A quantiser that makes up for its errors may move single values far. No other does.
+        port, source = self.sample
+        compensates = rounded != 1 and ((port - source) / source).abs().nanmedian() > 0.003
+        stray = self.lost or (None if compensates else self.stray)
+        return self._zero_point() or shared or self.wrong_region or ruined or stray
+
+    @property
+    def squared_error(self) -> float:
+        return float(self.by_column.sum())
+
+    def usual_squared_error(self) -> float:
+        """Without the worst twentieth of the columns, on which GPTQ may heap its corrections."""
+        return float(self.by_column.sort().values[: math.ceil(0.95 * self.width)].sum())
 
     @cached_property
     def sample(self) -> tuple[Tensor, Tensor]:
@@ -302,7 +339,8 @@ def compare_tensor(
         claims_plain: a checkpoint stores it as plain floats, so only visible levels excuse error.
         doubt: the relative error of the source's values, where folded scales had to be estimated.
     """
-    residual, cost, peak = _Residual(doubt), 0.0, 0.0
+    residual = _Residual(doubt, scaled_by_row=bool(grid and grid.block[0] == 1))
+    cost = peak = 0.0
     for port, source in blocks:
         if not port.isfinite().all():
             return Judgement(1.0, Fault("not-finite", "holds NaN or infinity"))
@@ -321,7 +359,8 @@ def compare_tensor(
     # Decoding may hide the levels, as undoing AWQ's scales does, and a few values show none.
     unexplained = 0.04 if claims_plain and residual.runs.total >= 64 else 0.3
     if residual.differs and not fault:
-        if grid and far > COMPENSATION * expected + SIXTEEN_BITS + doubt:
+        usual = _ratio(math.sqrt(residual.usual_squared_error()), size)
+        if grid and usual > COMPENSATION * expected + SIXTEEN_BITS + doubt:
             note = f"off by {far:.2g}, where {grid.name} should cost {expected:.2g}"
             fault = Fault("too-far", note)
         elif not grid and far > unexplained + doubt and not residual.looks_quantised():

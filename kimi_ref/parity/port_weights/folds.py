@@ -99,17 +99,15 @@ def links(config: Config) -> Iterator[Link]:
         yield _link(f"{vision.projector_name}.", "pre_norm", "proj.0", "linear_1")
 
 
-def _slopes(port: Tensor, source: Tensor, axis: int) -> Tensor:
-    return _usable((port * source).sum(axis) / source.square().sum(axis))
-
-
-def _usable(factors: Tensor) -> Tensor:
+def _slopes(port: Tensor, source: Tensor) -> Tensor:
+    """The factor that best turns each row of the source into the port's; 1 if there is none."""
+    factors = (port * source).sum(1) / source.square().sum(1)
     return torch.where(factors.isfinite() & (factors != 0), factors, 1)
 
 
 def _misfit(port: Tensor, source: Tensor) -> float:
     """The squared distance, but for a factor on each row: the rows may hold a fold of their own."""
-    return distance(_slopes(port, source, 1)[:, None] * source, port) ** 2
+    return distance(_slopes(port, source)[:, None] * source, port) ** 2
 
 
 def _follows(port: Tensor, source: Tensor, folded: Tensor) -> bool:
@@ -119,7 +117,10 @@ def _follows(port: Tensor, source: Tensor, folded: Tensor) -> bool:
         if saved > 0.6 * (folded - source).square().sum():
             return True
     change = _misfit(folded, source)
-    return change > 1e-5 and _misfit(port, source) - _misfit(port, folded) > 0.6 * change
+    if change > 1e-5:
+        return _misfit(port, source) - _misfit(port, folded) > 0.6 * change
+    # With one value in each row, a fold into the columns cannot be told from one into the rows.
+    return bool((source != 0).sum(1).max() == 1 and distance(port, source) > SIXTEEN_BITS)
 
 
 class Folds:
@@ -154,7 +155,7 @@ class Folds:
             for port, source in overlay.pairs(link.maker):
                 yield port.view(len(port), -1), source.view(len(port), -1) * columns
 
-        factors = torch.cat([_slopes(*pair, axis=1) for pair in pairs()])[link.rows]
+        factors = torch.cat([_slopes(*pair) for pair in pairs()])[link.rows]
         if (factors - 1).abs().max() < SIXTEEN_BITS:
             return None
         for reader in link.readers[:_ASKED]:
@@ -197,7 +198,7 @@ class Folds:
 
         if (fold := self._found(self.read_by.get(name))) and fold.errors.any():
             # Each factor is known only roughly. Within that, the reader may show a better one.
-            slopes = _slopes(overlay.read(name, _ROWS), read(_ROWS), axis=0)
+            slopes = Moments.by_run_and_column(overlay.read(name, _ROWS), read(_ROWS))[1].fit().gain
             reach = (5 * fold.errors).clamp(max=0.5)
-            by_column = by_column * (slopes / slopes.median()).clamp(1 - reach, 1 + reach)
+            by_column = by_column * (slopes[0] / slopes.median()).clamp(1 - reach, 1 + reach)
         return read
