@@ -45,8 +45,12 @@ def _weights(other: str, model: "Kimi") -> Any:
     if path.suffix != ".gguf" and (any(path.glob("*.safetensors")) or not any(path.glob("*.gguf"))):
         return other
     from kimi_ref.backends.llamacpp.reader import GgufWeights, find_files
+    from kimi_ref.parity.port_weights.compare import loaded_part
 
-    return GgufWeights(model, *find_files(path, vision=bool(model.config.vision)))
+    weights = GgufWeights(model, *find_files(path, vision=bool(model.config.vision)))
+    part = loaded_part(model)  # the others would be decoded only to learn their shapes
+    weights.shapes = {name: shape for name, shape in weights.shapes.items() if part.holds(name)}
+    return weights
 
 
 def run(args: argparse.Namespace) -> int:

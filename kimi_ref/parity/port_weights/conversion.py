@@ -1,8 +1,8 @@
 """`compare`: is a converted checkpoint right, and what does it cost?"""
 
-import os
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import fields, is_dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -45,7 +45,7 @@ def _differences(ours: Any, theirs: Any, path: str) -> Iterator[str]:
 def _config_changes(model: Kimi, other: Any) -> Iterator[str]:
     """An engine takes its maths from the converted config, so right weights are not enough."""
     try:
-        theirs = read_config(os.path.expanduser(other))  # noqa: PTH111 - it may be a repo id
+        theirs = read_config(Path(other) if Path(other).is_dir() else other)
     except InputError:  # an engine's own dialect says nothing that can be compared
         return
     ours = origin.weights.config if (origin := origin_of(model)) else model.config
