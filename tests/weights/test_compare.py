@@ -12,11 +12,12 @@ from safetensors.torch import save_file
 import kimi_ref
 from kimi_ref import InputError
 from kimi_ref.cli import main
+from kimi_ref.parity.port_weights.folds import links
 from kimi_ref.presets import PRESETS
 from kimi_ref.weights.formats import FORMATS
 from kimi_ref.weights.writing.shrink import shrink
 from tests.weights.edits import edit_json, editing_tensors
-from tests.weights.quantisers import asymmetric, rounded
+from tests.weights.quantisers import asymmetric, gptq, in_groups, rounded
 
 GATE, UP = (f"model.layers.0.mlp.{matrix}_proj." for matrix in ("gate", "up"))
 MAKERS = Path(__file__).parent / "makers"
@@ -155,18 +156,43 @@ def test_padding_costs_nothing_and_some_layers_cost_what_they_do_in_the_whole(mo
         kimi_ref.compare(model, port, {})
 
 
-@pytest.mark.slow
-def test_trained_weights_rank_8_4_and_3_bits_in_order_and_none_is_suspect():
+@pytest.fixture(scope="module")
+def trained():
+    """SmolLM2's first layers, the last of which makes its massive activations, and a passage."""
     pytest.importorskip("huggingface_hub")
     from benchmarks.detection.trained import TOKENS, assembled, smollm2
 
-    model, drifts, errors = assembled(*smollm2(range(3))), [], []
+    return assembled(*smollm2(range(3))), torch.arange(TOKENS)[None]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("bits", [4, 3])
+def test_gptq_and_awq_on_trained_weights_and_real_activations_are_sound(trained, bits):
+    (model, ids), weights = trained, {n: x.clone() for n, x in trained[0].state_dict().items()}
+    taps = kimi_ref.trace(model, "*_proj*.input", input_ids=ids)
+    read = {n.replace(".input", ".weight"): x[0] for n, x in taps.items() if n.endswith(".input")}
+    found = kimi_ref.compare(model, {n: gptq(weights[n], x, bits, 64) for n, x in read.items()})
+    assert found.verdict == "sound", found
+    # AWQ also clips, but not where that would shrink a whole matrix: here kv_b is an identity.
+    for link in links(model.config):
+        if link.maker in weights and (readers := [name for name in link.readers if name in read]):
+            scales, maker = read[readers[0]].abs().mean(0).sqrt(), weights[link.maker]
+            maker[link.rows] /= scales.view(-1, *[1] * (maker.ndim - 1))
+            weights |= {name: weights[name] * scales for name in readers}
+    found = kimi_ref.compare(
+        model,
+        weights | {n: in_groups(weights[n], bits, 64, 1 if "kv_b" in n else 0.9) for n in read},
+    )
+    assert found.verdict == "sound" and len(found.folded) == 30, found
+
+
+@pytest.mark.slow
+def test_trained_weights_rank_8_4_and_3_bits_in_order_and_none_is_suspect(trained):
+    from benchmarks.conversions import in_integers
+
+    (model, ids), drifts, errors = trained, [], []
     for bits in 8, 4, 3:
-        kind, port = replace(FORMATS["int4-asymmetric"], bits=bits, block=(1, 64)), {}
-        for name, x in model.state_dict().items():
-            parts = kind.encode(x) if "_proj" in name else {"weight": x}
-            port |= {name.removesuffix("weight") + part: value for part, value in parts.items()}
-        found = kimi_ref.compare(model, port, {"input_ids": torch.arange(TOKENS)[None]})
+        found = kimi_ref.compare(model, in_integers(model, bits), {"input_ids": ids})
         assert found.verdict == "sound", found
         drifts.append(found.cost.other.kl)
         errors.append(torch.tensor([s.added for s in found.cost.stages if ".layers." in s.stage]))

@@ -11,10 +11,11 @@ import torch
 from torch import Tensor
 
 from kimi_ref.model import Kimi
-from kimi_ref.parity.port_weights.faults import UNRELATED, Fault, compare_tensor, distance
+from kimi_ref.parity.port_weights.faults import UNRELATED, Fault, distance
 from kimi_ref.parity.port_weights.folds import Folds
 from kimi_ref.parity.port_weights.overlay import Overlay
 from kimi_ref.parity.port_weights.slips import likeness, name_slip
+from kimi_ref.parity.port_weights.tensor import compare_tensor
 from kimi_ref.progress import progress
 from kimi_ref.weights.loading.held import row_blocks
 from kimi_ref.weights.loading.loader import origin_of
@@ -124,7 +125,7 @@ class _Judge:
         else:  # a norm's signs are all alike
             misses, near = (openings - first).norm(dim=1) / first.norm(), 0.01
         best = int(misses.argmin())
-        return names[best] if misses[best] < min(near, misses[0] / 3) else None
+        return names[best] if misses[best] < min(near, float(misses[0]) / 3) else None
 
 
 def judge_weights(overlay: Overlay) -> Iterator[Judged]:

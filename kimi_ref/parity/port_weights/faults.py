@@ -1,14 +1,7 @@
-"""Tells a converter's bug from rounding, in one tensor.
-
-Rounding leaves an error whose size the format predicts, and which resembles nothing. A bug leaves
-one that is too large, or that a factor or an offset explains: in the whole tensor, in one region of
-it, or in block after block.
-"""
+"""Faults, the grids of formats, and the plain measures that the tests of a tensor share."""
 
 import math
-from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import cached_property
 from typing import NamedTuple
 
 import torch
@@ -16,19 +9,12 @@ from torch import Tensor
 
 from kimi_ref.parity.port_weights.gains import (
     RUN,
-    Fit,
-    Moments,
-    repeated_share,
-    rounded_gain,
     tiles,
 )
 
 SIXTEEN_BITS = 0.005  # bfloat16 moves a value by at most 0.0039 of itself
 EIGHT_BITS = 0.07  # FP8 by at most 0.0625
-FOUR_BITS = 0.2
-RUINED = 0.75  # llama.cpp's 1.5 bits give up to 0.65, and values in the wrong places 1.4
-COMPENSATION = 3.0  # GPTQ lowers the outputs' error by raising the weights', up to this factor
-_SAMPLE = 2**14  # values on which the costlier tests are made
+SAMPLE = 2**14  # values on which the costlier tests are made
 
 
 class Fault(NamedTuple):
@@ -66,30 +52,24 @@ class Grid:
         )
 
 
-class Judgement(NamedTuple):
-    distance: float  # the L2 error over the source's norm
-    fault: Fault | None  # None if rounding explains it
-    expected: float | None = None  # the distance that its format should cost, if that is known
-
-
 def distance(port: Tensor, source: Tensor) -> float:
-    return _ratio(float((port - source).norm()), float(source.norm()))
+    return ratio(float((port - source).norm()), float(source.norm()))
 
 
-def _ratio(error: float, size: float) -> float:
+def ratio(error: float, size: float) -> float:
     return min(error / size, 1e30) if size else float(error > 0)
 
 
-def sample_of(x: Tensor, values: int = _SAMPLE) -> Tensor:
+def sample_of(x: Tensor, values: int = SAMPLE) -> Tensor:
     """Evenly spaced rows."""
     return x[:: math.ceil(x.numel() / values)]
 
 
-def _times(gain: float) -> Fault:
+def times(gain: float) -> Fault:
     return Fault("gain", f"the source times {gain:.4g}", gain)
 
 
-def _affine_fault(port: Tensor, source: Tensor, doubt: float) -> Fault | None:
+def affine_fault(port: Tensor, source: Tensor, doubt: float) -> Fault | None:
     """One factor or one offset that is nearly all of the error."""
     error = port - source
     if not (energy := source.square().sum()) or distance(port, source) < SIXTEEN_BITS + doubt:
@@ -97,272 +77,8 @@ def _affine_fault(port: Tensor, source: Tensor, doubt: float) -> Fault | None:
     share = 0.2 if port.numel() >= RUN else SIXTEEN_BITS
     gain, offset = float((port * source).sum() / energy), float(error.mean())
     if (port - gain * source).norm() < share * min(error.norm(), port.norm()):
-        return _times(gain)
+        return times(gain)
     spread = (source - source.mean()).norm()
     if (error - offset).norm() < share * error.norm() and (error - offset).norm() < 0.3 * spread:
         return Fault("offset", f"the source plus about {offset:.4g}")
     return None
-
-
-def _vector_fault(port: Tensor, source: Tensor, doubt: float) -> Fault | None:
-    """Norms sit near 1, so another norm is near too: their spread is the measure."""
-    error = (port - source).abs()
-    close = error <= 2 * SIXTEEN_BITS * source.abs()
-    if close.all() or distance(port, source) < SIXTEEN_BITS:
-        return None
-    if fault := _affine_fault(port, source, doubt):
-        return fault
-    if error.norm() > (source - source.mean()).norm() / 2:
-        return UNRELATED
-    if error.max() > (EIGHT_BITS if close.double().mean() > 0.9 else 0.3) * source.abs().max():
-        return Fault("strays", f"element {int(error.argmax())} is too far off for rounding")
-    return None
-
-
-def regridding(source: Tensor) -> float:
-    """How far honest rounding can stretch a whole block, if the source is quantised already.
-
-    Its values then lie on a few levels, and a slightly different grid moves them all alike.
-    """
-    repeats = repeated_share(sample_of(source))
-    return FOUR_BITS if repeats > 0.5 else EIGHT_BITS if repeats > 0.12 else 0.01
-
-
-def _wrong_gains(fit: Fit, floor: float, sigmas: float) -> Tensor:
-    gain, noise, error = fit
-    allowed = floor + 1.5 * noise**2 + sigmas * error
-    return (noise < 0.5) & ((gain - 1).abs() > allowed * gain.abs().sqrt())
-
-
-def _moved_far(port: Tensor, source: Tensor, scaled_by_row: bool) -> Tensor:
-    """Values that rounding to nearest could not have moved so far.
-
-    Unless each row is known to have scales of its own, the scales might follow the columns.
-    """
-    error, size = (port - source).abs_(), source.abs()
-    least = max(0.35, min(5 * distance(port, source), 0.55))  # two bits move values by a half
-    far = error > least * size.amax(1, keepdim=True)
-    if far.any():
-        clipped = (port / source - 0.7).abs() < 0.3  # some quantisers clip outliers on purpose
-        far &= (error > size.max() / 100) & ~clipped
-        if not scaled_by_row:
-            far &= error > least * size.amax(0, keepdim=True)
-    return far
-
-
-def _lost(port: Tensor, source: Tensor) -> Tensor:
-    """Rows, columns and tiles in which little of the source is left. GPTQ only adds to it."""
-    by_row = (port - source).norm(dim=1, keepdim=True) / source.norm(dim=1, keepdim=True)
-    lost = (port - source).abs() > 10 * source.abs().max()
-    lost |= by_row > max(1, 3 * float(by_row.nanmedian()))
-    for height, width in (1, port.shape[1]), (len(port), 1), (2 * RUN, 2 * RUN):
-        p, s = tiles(port, height, width), tiles(source, height, width)
-        energy = s.square().sum((1, 3), True)
-        slope = (p * s).sum((1, 3), True) / energy
-        error = ((p - slope * s) * s).square().sum((1, 3), True).sqrt() / energy
-        found = ((slope < 0.4) & (1 - slope > 4 * error)).expand_as(p)
-        lost |= found.flatten(0, 1).flatten(1)[: len(port), : port.shape[1]]
-    return lost
-
-
-def _stray(found: Tensor, first_row: int) -> Fault | None:
-    if not found.any():
-        return None
-    row, column = divmod(int(found.byte().argmax()), found.shape[1])
-    where = f"from about row {first_row + row}, column {column}"
-    return Fault("strays", f"too far off for rounding in places, {where}")
-
-
-class _Runs(NamedTuple):
-    """Sums over every run of neighbours in a row, each about its own mean."""
-
-    pp: float = 0.0
-    ps: float = 0.0
-    ss: float = 0.0
-    after_gains: float = 0.0  # the squared error that is left once each run has its own gain
-    by_chance: float = 0.0  # what those gains would take from mere noise
-    total: float = 0.0  # runs
-    off: float = 0.0  # runs whose gain is not within 2% of 1
-
-    @property
-    def error(self) -> float:
-        return self.pp - 2 * self.ps + self.ss
-
-    def plus(self, runs: Moments) -> "_Runs":
-        pp, ps, ss = runs.centred()
-        varies = pp > 1e-5 * runs.pp
-        after_gains = ss - torch.where(varies, ps**2 / pp, 0)
-        by_chance = (pp - 2 * ps + ss) * (runs.pppp / runs.pp**2).nan_to_num(0) / 2
-        terms = pp, ps, ss, after_gains, by_chance, varies, varies & ((ps - pp).abs() > 0.02 * pp)
-        return _Runs(*(total + float(x.sum()) for total, x in zip(self, terms, strict=True)))
-
-
-class _Residual:
-    """What the tests need to know of port - source, gathered a few rows at a time."""
-
-    whole: Moments
-    columns: Moments
-
-    def __init__(self, doubt: float, scaled_by_row: bool) -> None:
-        self.scaled_by_row = scaled_by_row
-        self.doubt, self.differs, self.regridding = doubt, False, 0.0
-        self.rows, self.width = 0, 0
-        self.energy = 0.0
-        self.in_run_means = 0.0  # the part of the squared error that each run shares
-        self.runs = _Runs()
-        self.samples: list[Tensor] = []  # each [rows, 2, width]: the port's and the source's
-        self.rounded: float | None = None  # see `rounded_gain`
-        self.wrong_region: Fault | None = None
-        self.stray: Fault | None = None
-        self.lost: Fault | None = None
-        self.by_column = torch.zeros(1, dtype=torch.float64)  # the squared error
-
-    def add(self, port: Tensor, source: Tensor) -> None:
-        first, self.rows, self.width = self.rows, self.rows + len(port), port.shape[1]
-        error = port - source
-        self.energy += float(source.norm()) ** 2
-        self.by_column = self.by_column + error.square().sum(0)
-        if not self.differs and (error.abs() <= 2**-8 * source.abs() + 2**-25).all():
-            return  # a cast to 16 bits or more
-        runs, columns = Moments.by_run_and_column(port, source)
-        whole = runs.pooled(None, None)
-        if self.differs:
-            whole, columns = whole.plus(self.whole), columns.plus(self.columns)
-        else:
-            self.regridding = regridding(source)
-        self.samples.append(torch.stack([sample_of(port), sample_of(source)], dim=1))
-        self.differs, self.whole, self.columns = True, whole, columns
-        self.runs = self.runs.plus(runs)
-        self.in_run_means += float(tiles(error, 1, RUN).sum(3).square().sum()) / RUN
-        self._check_regions(runs.pooled(128, 128 // RUN), first, 128, 128)
-        self._check_regions(runs.pooled(1, None), first, 1, self.width)
-        if self.regridding < FOUR_BITS:  # a run of 4-bit values may hold one level, and zeros
-            self._check_regions(runs.pooled(1, 2), first, 1, 2 * RUN, EIGHT_BITS)
-        if not self.lost and (far := _moved_far(port, source, self.scaled_by_row)).any():
-            self.stray = self.stray or _stray(far, first)
-            self.lost = _stray(far & _lost(port, source), first)
-
-    def _check_regions(
-        self, moments: Moments, first: int, height: int, width: int, floor: float = 0.0
-    ) -> None:
-        """Looks for a tile, `height` by `width`, that has a gain of its own."""
-        if self.wrong_region:
-            return
-        fit, floor = moments.fit(), max(floor, self.regridding) + self.doubt
-        # One region must stand far out. Many together need not.
-        many = _wrong_gains(fit, floor, sigmas=3)
-        widespread = many.sum() > max(4, 0.2 * many.numel())
-        if len(found := (many if widespread else _wrong_gains(fit, floor, sigmas=10)).nonzero()):
-            row, column = found[0].tolist()
-            where = f"from about row {first + row * height}, column {column * width}"
-            note = f"wrongly scaled in places: by {float(fit.gain[row, column]):.3g} {where}"
-            self.wrong_region = Fault("region", note)
-
-    def fault(self, far: float) -> Fault | None:
-        """The first that applies, of those that the error's shape can show."""
-        gain, noise, _ = map(float, self.whole.fit())
-        self._check_regions(self.columns, 0, self.rows, 1)
-        self.rounded = rounded = rounded_gain(*self.sample, gain) if gain > 0 else None
-        if rounded and abs(rounded - 1) > 0.015 + self.doubt:
-            return _times(rounded)
-        if rounded == 1:
-            # Rounding to nearest excuses what blocks share, unless it leaves no noise to match.
-            allowed = 0.01 + min(1.5 * noise, 0.065) + 1.5 * noise**2 + self.doubt
-            shared = _times(gain) if abs(gain - 1) > allowed else None
-        else:
-            shared = self._wrong_scales(gain) or _affine_fault(*self.sample, self.doubt)
-        ruined = UNRELATED if far > (0.85 if rounded == 1 else RUINED) else None
-        # A quantiser that makes up for its errors may move single values far. No other does.
-        port, source = self.sample
-        compensates = rounded != 1 and ((port - source) / source).abs().nanmedian() > 0.003
-        stray = self.lost or (None if compensates else self.stray)
-        return self._zero_point() or shared or self.wrong_region or ruined or stray
-
-    @property
-    def squared_error(self) -> float:
-        return float(self.by_column.sum())
-
-    def usual_squared_error(self) -> float:
-        """Without the worst twentieth of the columns, on which GPTQ may heap its corrections."""
-        return float(self.by_column.sort().values[: math.ceil(0.95 * self.width)].sum())
-
-    @cached_property
-    def sample(self) -> tuple[Tensor, Tensor]:
-        rows = sample_of(torch.cat(self.samples), 2 * _SAMPLE)
-        return rows[:, 0], rows[:, 1]
-
-    @property
-    def _has_runs(self) -> bool:
-        return self.width >= RUN and self.runs.total >= 16
-
-    def _zero_point(self) -> Fault | None:
-        """One step's shift is 12 times the rounding's squared error, and no gain explains it."""
-        shifted = self.in_run_means > 0.6 * self.squared_error
-        in_gains = self.runs.error - self.runs.after_gains
-        if self._has_runs and shifted and in_gains < 0.05 * self.squared_error:
-            note = "each group is shifted as a whole: a zero point is off by one, or misplaced"
-            return Fault("zero-point", note)
-        return None
-
-    def _wrong_scales(self, gain: float) -> Fault | None:
-        """One gain for the whole tensor, or one for each block."""
-        runs = self.runs
-        uneven = self._has_runs and runs.after_gains < 0.5 * (runs.ss - runs.ps**2 / runs.pp)
-        if not uneven and _wrong_gains(self.whole.fit(), SIXTEEN_BITS + self.doubt, sigmas=5):
-            return _times(gain)
-        explained = runs.error - runs.after_gains - runs.by_chance
-        least = max(0.2 * runs.error, (self.regridding / 2.5 + self.doubt) ** 2 * runs.ss)
-        right_codes = self._has_runs and runs.after_gains < 0.2 * runs.ss
-        if right_codes and explained > least and runs.off > runs.total / 4:
-            note = "many blocks have the wrong scale, as when the grid is swizzled or shifted"
-            return Fault("scale-grid", note)
-        return None
-
-    def looks_quantised(self) -> bool:
-        port, source = self.sample
-        has_zeros = bool((port == 0).sum() - (source == 0).sum() > 0.02 * port.numel())
-        repeats = max(repeated_share(port), repeated_share(port.T))
-        return self.rounded == 1 or has_zeros or repeats > 0.12
-
-
-def compare_tensor(
-    blocks: Iterable[tuple[Tensor, Tensor]],
-    grid: Grid | None = None,
-    claims_plain: bool = False,
-    doubt: float = 0.0,
-) -> Judgement:
-    """Judge one tensor.
-
-    Args:
-        blocks: the port's and the source's rows, in float64, a few at a time.
-        grid: of the format that the port stores it in, if that is a quantised one.
-        claims_plain: a checkpoint stores it as plain floats, so only visible levels excuse error.
-        doubt: the relative error of the source's values, where folded scales had to be estimated.
-    """
-    residual = _Residual(doubt, scaled_by_row=bool(grid and grid.block[0] == 1))
-    cost = peak = 0.0
-    for port, source in blocks:
-        if not port.isfinite().all():
-            return Judgement(1.0, Fault("not-finite", "holds NaN or infinity"))
-        source = source.nan_to_num(0, 0, 0)
-        if port.ndim == 1:
-            return Judgement(distance(port, source), _vector_fault(port, source, doubt))
-        residual.add(port.flatten(1), source.flatten(1))
-        if grid:
-            cost += grid.squared_error(source)
-            if grid.block[0] > len(source):  # these rows share their scale with others
-                peak = max(peak, float(source.abs().max()))
-                cost = max(cost, residual.rows * residual.width * (grid.floor * peak) ** 2 / 12)
-    size = math.sqrt(residual.energy)
-    far, expected = (_ratio(math.sqrt(x), size) for x in (residual.squared_error, cost))
-    fault = residual.fault(far) if residual.differs else None
-    # Decoding may hide the levels, as undoing AWQ's scales does, and a few values show none.
-    unexplained = 0.04 if claims_plain and residual.runs.total >= 64 else 0.3
-    if residual.differs and not fault:
-        usual = _ratio(math.sqrt(residual.usual_squared_error()), size)
-        if grid and usual > COMPENSATION * expected + SIXTEEN_BITS + doubt:
-            note = f"off by {far:.2g}, where {grid.name} should cost {expected:.2g}"
-            fault = Fault("too-far", note)
-        elif not grid and far > unexplained + doubt and not residual.looks_quantised():
-            fault = Fault("too-far", f"off by {far:.2g}, though its values are not quantised")
-    return Judgement(far, fault, expected if grid else None)

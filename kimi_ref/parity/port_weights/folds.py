@@ -15,9 +15,10 @@ import torch
 from torch import Tensor
 
 from kimi_ref.config import Config
-from kimi_ref.parity.port_weights.faults import RUINED, SIXTEEN_BITS, distance
+from kimi_ref.parity.port_weights.faults import SIXTEEN_BITS, distance
 from kimi_ref.parity.port_weights.gains import Moments
 from kimi_ref.parity.port_weights.overlay import Overlay
+from kimi_ref.parity.port_weights.residual import RUINED
 from kimi_ref.weights.names import expert_name
 
 _ASKED = 8  # readers that are asked whether they follow a fold

@@ -119,7 +119,7 @@ class Overlay:
     def grid(self, name: str) -> Grid | None:
         """Of the format that the port holds a weight in. None for plain floats."""
         kind = self.port.format(name)
-        return kind and Grid.of(kind.name, kind.block_in(self.shape(name)), kind.levels)
+        return Grid.of(kind.name, kind.block_in(self.shape(name)), kind.levels) if kind else None
 
     def stored_as(self, name: str) -> str:
         kind = self.port.format(name)

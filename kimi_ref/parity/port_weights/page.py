@@ -39,8 +39,9 @@ def stage_figure(cost: Cost) -> "Figure":
     axes, stages = figure.subplots(), cost.stages
     kinds = [_BRANCHES.get(s.stage.rpartition(".")[2], ("other", "#7a8591")) for s in stages]
     for label, colour in dict.fromkeys(kinds):
-        places = [n for n, kind in enumerate(kinds) if kind[0] == label]
-        axes.bar(places, [stages[n].added for n in places], color=colour, label=label)
+        places = [n for n, kind in enumerate(kinds) if kind[0] == label and stages[n].added]
+        if places:
+            axes.bar(places, [stages[n].added for n in places], color=colour, label=label)
     axes.plot([stage.bfloat16 for stage in stages], "k.", markersize=4, label="plain bfloat16")
     starts = {_place(stage.stage): n for n, stage in reversed(list(enumerate(stages)))}
     shown = sorted(filter(None, starts), key=starts.__getitem__)[:: len(starts) // _LABELS + 1]

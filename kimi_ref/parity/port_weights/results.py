@@ -178,8 +178,8 @@ def describe(results: Results) -> str:
     if results.formats:
         rows = _aligned(FORMAT_COLUMNS, *map(format_row, results.formats))
         sections.append(["Distance from the source:", *rows])
-    if results.cost:
-        stages = sorted(results.cost.stages, key=lambda stage: -stage.added)[:STAGES_SHOWN]
+    if results.cost and (costly := [stage for stage in results.cost.stages if stage.added]):
+        stages = sorted(costly, key=lambda stage: -stage.added)[:STAGES_SHOWN]
         title = f"The costliest {len(stages)} of {len(results.cost.stages)} stages:"
         sections.append([title, *_aligned(STAGE_COLUMNS, *map(stage_row, stages))])
     sections.append([f"{label:13}{text}" for label, text in remarks(results)])
