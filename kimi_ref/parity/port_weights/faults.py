@@ -34,6 +34,7 @@ class Grid:
     block: tuple[int, int]  # the rows and columns that share a scale
     floor: float
     relative: float = 0.0
+    codebook: bool = False  # with no level at zero, so a block of small values grows
 
     @classmethod
     def of(cls, name: str, block: tuple[int, int], levels: Tensor) -> "Grid":
@@ -41,6 +42,12 @@ class Grid:
         widest = levels[1:][gaps == gaps.max()].abs().min()  # where a float's last octave starts
         relative = float(0.7 * gaps.max() / widest) if gaps.max() > gaps.min() else 0.0
         return cls(name, block, float(2 * gaps.min() / (levels[-1] - levels[0])), relative)
+
+    @classmethod
+    def of_ggml(cls, name: str, bits_per_weight: float) -> "Grid | None":
+        """Roughly: half a bit goes on scales, whose blocks may lie along either axis."""
+        floor, codebook = 2 ** (1.5 - bits_per_weight), name.startswith(("IQ1", "IQ2", "IQ3"))
+        return cls(name, (32, 32), floor, codebook=codebook) if bits_per_weight < 16 else None
 
     def squared_error(self, source: Tensor) -> float:
         """What rounding to nearest should cost: spacing^2 / 12 for each value."""

@@ -53,6 +53,8 @@ class Overlay:
 
     def __init__(self, model: Kimi, given: Any, part: Part) -> None:
         self.model, self.held, self.part = model, Held(model), part
+        # A GGUF file comes decoded, but can say how each weight was stored.
+        self._ggml_type = getattr(given, "bits_per_weight", None)
         self.port, self.is_checkpoint = open_foreign(given, model.config, part)
         self.headers = {name: Header(shape, "F64") for name, shape in weight_shapes(model.config)}
         self.names = [name for name in self.headers if part.holds(name)]
@@ -118,10 +120,14 @@ class Overlay:
 
     def grid(self, name: str) -> Grid | None:
         """Of the format that the port holds a weight in. None for plain floats."""
+        if self._ggml_type:
+            return Grid.of_ggml(*self._ggml_type(name))
         kind = self.port.format(name)
         return Grid.of(kind.name, kind.block_in(self.shape(name)), kind.levels) if kind else None
 
     def stored_as(self, name: str) -> str:
+        if self._ggml_type:
+            return self._ggml_type(name)[0]
         kind = self.port.format(name)
         return kind.name if kind else self.port.source.headers[name].dtype
 

@@ -14,7 +14,7 @@ from kimi_ref.parity.port_weights.results import (
     stage_row,
 )
 from kimi_ref.parity.report.figures import has_matplotlib, new_figure
-from kimi_ref.parity.report.page import STYLE, escaped, picture, table
+from kimi_ref.parity.report.page import document, escaped, fragment, picture, table
 from kimi_ref.weights.part import is_vision, layer_of
 
 if TYPE_CHECKING:
@@ -77,18 +77,9 @@ def _sections(results: Results, unfolded: bool) -> Iterator[str]:
         yield table("Every stage, costliest first", ",".join(STAGE_COLUMNS), stages, unfolded)
 
 
-def _fragment(results: Results, unfolded: bool) -> str:
-    body = "\n".join(_sections(results, unfolded))
-    return f'<style>{STYLE}</style><div class="kimi-ref">{body}</div>'
-
-
 def render(results: Results) -> str:
-    return (
-        '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
-        f"<title>{escaped(headline(results))}</title></head>"
-        f"<body>{_fragment(results, unfolded=True)}</body></html>\n"
-    )
+    return document(headline(results), "\n".join(_sections(results, unfolded=True)))
 
 
 def render_in_notebook(results: Results) -> str | None:
-    return _fragment(results, unfolded=False) if has_matplotlib() else None
+    return fragment("\n".join(_sections(results, unfolded=False))) if has_matplotlib() else None

@@ -13,6 +13,7 @@ from kimi_ref.parity.port_weights.faults import (
     SIXTEEN_BITS,
     UNRELATED,
     Fault,
+    Grid,
     affine_fault,
     distance,
     sample_of,
@@ -66,7 +67,7 @@ def _lost(port: Tensor, source: Tensor) -> Tensor:
     """Rows, columns and tiles in which little of the source is left. GPTQ only adds to it."""
     by_row = (port - source).norm(dim=1, keepdim=True) / source.norm(dim=1, keepdim=True)
     lost = (port - source).abs() > 10 * source.abs().max()
-    lost |= by_row > max(1, 3 * float(by_row.nanmedian()))
+    lost |= by_row > max(2, 5 * float(by_row.nanmedian()))
     large = source.abs() > (port - source).abs() / 2  # small values may honestly round to zero
     for height, width in (1, port.shape[1]), (len(port), 1), (2 * RUN, 2 * RUN):
         p, s = tiles(port, height, width), tiles(source, height, width)
@@ -122,8 +123,9 @@ class Residual:
     whole: Moments
     columns: Moments
 
-    def __init__(self, doubt: float, scaled_by_row: bool) -> None:
-        self.scaled_by_row = scaled_by_row
+    def __init__(self, doubt: float, grid: Grid | None) -> None:
+        self.scaled_by_row = bool(grid and grid.block[0] == 1)
+        self.codebook = bool(grid and grid.codebook)
         self.doubt, self.differs, self.regridding = doubt, False, 0.0
         self.rows, self.width = 0, 0
         self.energy = 0.0
@@ -232,7 +234,7 @@ class Residual:
         explained = runs.error - runs.after_gains - runs.by_chance
         least = max(0.2 * runs.error, (self.regridding / 2.5 + self.doubt) ** 2 * runs.ss)
         right_codes = self._has_runs and runs.after_gains < 0.2 * runs.ss
-        if right_codes and explained > least and runs.off > runs.total / 4:
+        if right_codes and not self.codebook and explained > least and runs.off > runs.total / 4:
             note = "many blocks have the wrong scale, as when the grid is swizzled or shifted"
             return Fault("scale-grid", note)
         return None

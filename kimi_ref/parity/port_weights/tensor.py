@@ -61,7 +61,7 @@ def compare_tensor(
         claims_plain: a checkpoint stores it as plain floats, so only visible levels excuse error.
         doubt: the relative error of the source's values, where folded scales had to be estimated.
     """
-    residual = Residual(doubt, scaled_by_row=bool(grid and grid.block[0] == 1))
+    residual = Residual(doubt, grid)
     cost = peak = 0.0
     for port, source in blocks:
         if not port.isfinite().all():
@@ -69,7 +69,7 @@ def compare_tensor(
         source = source.nan_to_num(0, 0, 0)
         if port.ndim == 1:
             return Judgement(distance(port, source), _vector_fault(port, source, doubt))
-        residual.add(port.flatten(1), source.flatten(1))
+        residual.add(port.flatten(1), source := source.flatten(1))
         if grid:
             cost += grid.squared_error(source)
             if grid.block[0] > len(source):  # these rows share their scale with others
