@@ -167,7 +167,7 @@ class Residual:
         self, moments: Moments, first: int, height: int, width: int, floor: float = 0.0
     ) -> None:
         """Looks for a tile, `height` by `width`, that has a gain of its own."""
-        if self.wrong_region:
+        if self.wrong_region or self.codebook:
             return
         fit, floor = moments.fit(), max(floor, self.regridding) + self.doubt
         # One region must stand far out. Many together need not.
