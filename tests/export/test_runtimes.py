@@ -85,7 +85,8 @@ def test_the_decay_stays_exact_over_a_long_prompt(release, tmp_path):
     for runtime in RUNTIMES["onnx"]:
         result = check(model, tmp_path / "export", backend=runtime, cases=[Shape(tokens=1024)])
         assert_passes(result)
-        assert result.budget_used < 0.5
+        tests = (test for tap in result.report.taps for test in tap.tests)
+        assert max(test.share for test in tests if test.test in ("row", "median row")) < 0.5
 
 
 @pytest.mark.parametrize("graph", ["vision", "embedding", "decoder"])

@@ -1,5 +1,9 @@
 """Faults that hide under one budget for a whole tap, and honest runs that stand out from it."""
 
+from dataclasses import replace
+from functools import partial
+
+import numpy
 import pytest
 import torch
 
@@ -16,6 +20,7 @@ from kimi_ref.parity.surgery.edits import (
     replace_forward,
     replace_weight,
 )
+from kimi_ref.presets import get_preset
 from kimi_ref.text.kda import l2_norm, recurrent_kda
 from tests.judge.runs import ids, model, only
 
@@ -74,6 +79,35 @@ def test_a_kda_state_rounded_at_every_token_passes_on_one_repeated_token():
     taps = ["*.layers.0.input_layernorm", "*.layers.0.self_attn"]
     dump = kimi_ref.trace(port, taps, input_ids=torch.full((1, 256), 36))
     assert kimi_ref.diff(model("kimi-k3"), dump, diagnose=False).verdict == "pass"
+
+
+def test_float32_sums_in_plain_loops_pass_at_a_real_width():
+    """As a port in C takes them: in its norms, its router and its residual mixes."""
+
+    def dot(x, y):
+        return torch.from_numpy(numpy.add.accumulate((x * y).numpy(), -1)[..., -1:])
+
+    def norm(module, x):
+        return module.weight * x * (dot(x, x) / x.shape[-1] + module.eps).rsqrt()
+
+    def mix(blocks, running, norm_weight, query):
+        x = torch.stack([*blocks, running])
+        scores = dot(x, norm_weight * query) * (dot(x, x) / x.shape[-1] + 1e-5).rsqrt()
+        return (scores.softmax(0) * x).sum(0)
+
+    preset = get_preset("kimi-k3-tiny")
+    text = replace(preset.config.text, width=7168, layers=2)
+    preset = replace(preset, config=replace(preset.config, text=text, vision=None))
+    golden, port = kimi_ref.load(preset), kimi_ref.load(preset, torch.float32)
+    for layer in port.decoder.layers:
+        replace_forward(layer.mlp_mix, mix)
+        for module in (layer.input_layernorm, layer.post_attention_layernorm):
+            replace_forward(module, partial(norm, module))
+    replace_forward(
+        layer.feed_forward.gate.score, lambda x, w: dot(x[:, None], w)[..., 0].sigmoid()
+    )
+    report = kimi_ref.diff(golden, kimi_ref.trace(port, input_ids=ids()), diagnose=False)
+    assert report.verdict == "pass", str(report)
 
 
 def scaled(x, rows, gain):

@@ -9,7 +9,13 @@ from torch import Tensor, nn
 
 from kimi_ref.common.precision import upcast
 from kimi_ref.errors import InputError
-from kimi_ref.parity.surgery.edits import change_arguments, change_input, change_output, find, wrap
+from kimi_ref.parity.surgery.edits import (
+    change_arguments,
+    change_input,
+    change_output,
+    find,
+    replace_logits,
+)
 from kimi_ref.text.indexer import Indexer
 from kimi_ref.text.kda import KDA
 from kimi_ref.text.mla import MLA
@@ -98,16 +104,11 @@ def _expert_activations(root: nn.Module, rounding: Rounding) -> None:
 
 
 def _router(root: nn.Module, rounding: Rounding) -> None:
-    """The input and the logits are rounded. Through an identity matrix, the logits are scored."""
-
-    def scores(
-        score: Callable[..., Tensor], x: Tensor, weight: Tensor, **options: object
-    ) -> Tensor:
-        logits = rounding(F.linear(upcast(rounding(x)), upcast(weight)))
-        return score(logits, torch.eye(len(weight)).to(logits), **options)
+    def logits(x: Tensor, weight: Tensor) -> Tensor:
+        return rounding(F.linear(upcast(rounding(x)), upcast(weight)))
 
     for router in find(root, Router):
-        wrap(router.score, scores)
+        replace_logits(router, logits)
 
 
 def _every_product(root: nn.Module, rounding: Rounding) -> None:

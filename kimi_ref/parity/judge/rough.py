@@ -6,23 +6,27 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
+from kimi_ref.common.norm import RMSNorm, rms_norm
 from kimi_ref.common.op import Op
 from kimi_ref.common.precision import upcast, wide
 from kimi_ref.parity.judge.rough_kda import rough_kda
 from kimi_ref.parity.surgery.calls import Product, after_call, after_expert_matmul, after_matmul
-from kimi_ref.parity.surgery.edits import change_arguments, change_output, find
+from kimi_ref.parity.surgery.edits import change_arguments, change_output, find, replace_logits
 from kimi_ref.parity.taps.idle import KERNEL_CHUNK
+from kimi_ref.text.attn_res import mix_residuals
 from kimi_ref.text.kda import KDA
 from kimi_ref.text.mla import MLA
-from kimi_ref.text.moe import Experts
+from kimi_ref.text.moe import Experts, Router
 from kimi_ref.vision.encoder import Block
 from kimi_ref.vision.patch_embed import PatchProjection
 
 # A 16-bit product is summed in float32, but in pieces that are rounded before they are added:
 # a few within one kernel, and one for each rank where tensor parallelism splits the input.
 KERNEL_PIECES, RANKS = 4, 32
+SPACING = 0.73  # of neighbouring floats, in eps times their size, on average
 _SPLIT_OVER_RANKS = ("o_proj", "down_proj", "routed_expert_up_proj", "wo", "fc1")
 _INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -61,9 +65,43 @@ class RoughArithmetic:
         pieces = terms if out.dtype.itemsize > 2 else RANKS if over_ranks else KERNEL_PIECES
         signs = torch.randint(2, (x.shape[-1],), generator=self.generator).to(x) * 2 - 1
         uncancelled = upcast(product(x * signs)).nan_to_num(0, 0, 0)
-        # The mean square of a random walk from 0 to `out`. Floats are 0.73 eps apart on average.
-        size = torch.hypot(upcast(out) / 3**0.5, uncancelled / 6**0.5) * (0.73 * pieces**0.5)
+        # The mean square of a random walk from 0 to `out`.
+        size = torch.hypot(upcast(out) / 3**0.5, uncancelled / 6**0.5) * (SPACING * pieces**0.5)
         return (out + self._noise(out) * size).to(out.dtype)
+
+    def _wide_product(self, x: Tensor, weight: Tensor) -> Tensor:
+        """x W^T in at least float32, summed term by term."""
+        x, product = upcast(x), partial(F.linear, weight=upcast(weight))
+        return self._sum(product, x, product(x), over_ranks=False)
+
+    def _mix(
+        self,
+        blocks: Sequence[Tensor],
+        running: Tensor,
+        norm_weight: Tensor,
+        query: Tensor,
+        eps: float,
+    ) -> Tensor:
+        """`mix_residuals`, with its scores taken as a matrix product."""
+        entries = upcast(torch.stack([*blocks, running]))
+        normed = self._norm(entries, rms_norm(entries, upcast(norm_weight), eps))
+        scores = self._wide_product(normed, query)
+        return (scores.softmax(0) * entries).sum(0).to(running.dtype)
+
+    def _norm(self, x: Tensor, out: Tensor) -> Tensor:
+        """A loop that adds up a row's squares one by one scales the whole row by its error.
+
+        That error has a bias as well as noise, since small squares are lost in a large sum.
+        """
+        squares = upcast(x).square()
+        # numpy's running sum is such a loop. torch's adds in float64.
+        in_a_loop = torch.from_numpy(squares.cpu().numpy().cumsum(-1)[..., -1:]).to(x.device)
+        bias = (squares.double().sum(-1, keepdim=True) / in_a_loop).sqrt().nan_to_num(1, 1) - 1
+        noise = self._noise(in_a_loop) * (SPACING * x.shape[-1] ** 0.5 / 2)
+        return (out + out * (bias.to(noise.dtype) + noise)).to(out.dtype)
+
+    def _after_norm(self, arguments: dict[str, Tensor], out: Tensor) -> Tensor:
+        return self._norm(next(iter(arguments.values())), out)  # torch's norms name it differently
 
     def _position(self, dtype: torch.dtype, position: Tensor) -> Tensor:
         """A frequency that differs in its last bit moves the angle in proportion."""
@@ -87,6 +125,12 @@ class RoughArithmetic:
         for module in root.modules():
             if isinstance(module, Op) and module not in matmuls:
                 change_output(module, self.reround)
+            if isinstance(module, Op) and module.fn is mix_residuals:
+                module.fn = self._mix
+            if isinstance(module, RMSNorm | nn.RMSNorm | nn.LayerNorm):
+                after_call(module, self._after_norm)
+        for router in find(root, Router):
+            replace_logits(router, self._wide_product)
         position = partial(self._position, dtype)
         for block in find(root, Block):
             change_arguments(block.rope, position=position)

@@ -6,11 +6,13 @@ from inspect import Parameter, signature
 from types import SimpleNamespace
 from typing import Any, TypeVar
 
+import torch
 from torch import Tensor, nn
 from torch.overrides import get_testing_overrides
 
 from kimi_ref.common.op import Op
 from kimi_ref.parity.surgery.closures import Hook
+from kimi_ref.text.moe import Router
 
 M = TypeVar("M", bound=nn.Module)
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
@@ -115,6 +117,16 @@ def replace_weight(module: nn.Module, name: str, value: Tensor) -> None:
 def wrap(op: Op, wrapper: Callable[..., Any]) -> None:
     """Have a seam call `wrapper(what it did before, *its arguments)`."""
     replace_forward(op, Hook(wrapper, op.forward))
+
+
+def replace_logits(router: Router, logits: Callable[[Tensor, Tensor], Tensor]) -> None:
+    """Have a router score `logits(x, weight)`. Its own product then only meets an identity."""
+
+    def scores(score: Callable[..., Tensor], x: Tensor, weight: Tensor) -> Tensor:
+        given = logits(x, weight)
+        return score(given, torch.eye(len(weight)).to(given))
+
+    wrap(router.score, scores)
 
 
 class Call:
