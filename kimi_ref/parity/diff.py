@@ -21,8 +21,8 @@ from kimi_ref.parity.port_weights import WeightResult, compare_weights
 from kimi_ref.parity.report import Failure, Report, TapResult
 from kimi_ref.parity.surgery.reloading import unrounded
 from kimi_ref.parity.taps.inputs import plan_case, read_inputs
-from kimi_ref.parity.taps.stages import exact_float32
 from kimi_ref.parity.taps.table import tap_table
+from kimi_ref.parity.taps.units import exact_float32
 from kimi_ref.weights.loading.foreign import open_foreign
 from kimi_ref.weights.loading.loader import origin_of, require_golden
 from kimi_ref.weights.part import Part

@@ -16,8 +16,8 @@ from kimi_ref.parity.dumps import Dump, MalformedTensor
 from kimi_ref.parity.dumps.inputs import input_names
 from kimi_ref.parity.judge.unrecognised import unrecognised
 from kimi_ref.parity.taps.inputs import Case, plan_case, read_inputs, refuse_non_finite
-from kimi_ref.parity.taps.stages import Stages
 from kimi_ref.parity.taps.table import Rows, Tap, tap_table, units_of
+from kimi_ref.parity.taps.units import UnitRunner
 from kimi_ref.weights.part import Part
 
 # A budget drawn from one kept token's error would be noise, so the head runs on more.
@@ -75,7 +75,7 @@ class AlignedDump:
                 self.held_in[tap.unit].append(tap)
             if tap.kind == "choice":
                 self.choices_in[tap.unit].append(tap)
-        self.stages = Stages(self.case)
+        self.runner = UnitRunner(self.case)
 
     def _has_placeholders(self) -> bool:
         token = self.model.config.media_token_id

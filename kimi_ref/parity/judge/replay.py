@@ -23,8 +23,8 @@ from kimi_ref.parity.surgery.calls import after_call
 from kimi_ref.parity.surgery.copies import copy_of
 from kimi_ref.parity.surgery.edits import replace_module
 from kimi_ref.parity.surgery.wide_sums import widen_sums
-from kimi_ref.parity.taps.stages import State
 from kimi_ref.parity.taps.table import Tap, hook
+from kimi_ref.parity.taps.units import State
 
 Overrides = Mapping[str, Callable[[Choice], Tensor]]
 """What to choose where the dump doesn't say, by the name of the choice's tap."""
@@ -146,7 +146,7 @@ class _Replayer:
                 hooks.enter_context(after_call(op, partial(self._choose, tap, op, bias)))
             if self.until is not None:
                 self._skip_known_attention(model, f"{unit.paths[0]}.self_attn", self.until)
-            return dump.stages.run(model, unit, State(x, blocks), dump.head_positions)
+            return dump.runner.run(model, unit, State(x, blocks), dump.head_positions)
 
     def _skip_known_attention(self, model: Kimi, path: str, until: Tap) -> None:
         """Attention's result is about to be replaced by the dump's, so don't compute it."""

@@ -19,8 +19,8 @@ from kimi_ref.parity.judge.dataflow import carries_stream, open_choices
 from kimi_ref.parity.judge.noise import tail_for
 from kimi_ref.parity.judge.replay import GOLDEN, Arithmetic, Overrides, Replay, replay
 from kimi_ref.parity.judge.stage import Components, Stage
-from kimi_ref.parity.taps.stages import State
 from kimi_ref.parity.taps.table import Tap
+from kimi_ref.parity.taps.units import State
 
 Flips = Mapping[str, Mapping[int, tuple[int, ...]]]
 """Unrecorded choices in which the backend seems to differ from the golden model, by tap and row."""

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from kimi_ref.parity.judge.aligning import AlignedDump
 from kimi_ref.parity.judge.replay import GOLDEN, replay
-from kimi_ref.parity.taps.stages import State, reads_embedding, state_taps
+from kimi_ref.parity.taps.units import State, reads_embedding, state_taps
 
 
 class Spans:

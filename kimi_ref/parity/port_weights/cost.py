@@ -1,6 +1,6 @@
 """What other weights cost on given inputs: the error that each stage adds, and the logits' drift.
 
-Stages are anchored. Each is given the source model's own input, so its error is its own weights'
+UnitRunner are anchored. Each is given the source model's own input, so its error is its own weights'
 and not what it inherited. The logits come from a second run, in which errors add up as in use.
 """
 
@@ -19,9 +19,9 @@ from kimi_ref.parity.dumps import open_dump
 from kimi_ref.parity.dumps.inputs import input_names
 from kimi_ref.parity.surgery.copies import copy_of
 from kimi_ref.parity.taps.inputs import Case, plan_case, read_inputs, refuse_non_finite
-from kimi_ref.parity.taps.stages import Stages, State, exact_float32
 from kimi_ref.parity.taps.table import Tap, Unit, hook, tap_table, units_of
 from kimi_ref.parity.taps.tracing import starting_state
+from kimi_ref.parity.taps.units import State, UnitRunner, exact_float32
 from kimi_ref.progress import progress
 from kimi_ref.weights.part import Part
 
@@ -79,7 +79,7 @@ def plan_inputs(model: Kimi, inputs: Mapping[str, Any], part: Part) -> Plan:
     measured = [n for n, unit in units if _reaches(case, unit) and part.holds(unit.paths[0])]
     if not measured:
         raise InputError("inputs: this part needs input_ids, or pixel_values and grid_thws")
-    start = starting_state(model, Stages(case), measured[0], dump) if part.layers else None
+    start = starting_state(model, UnitRunner(case), measured[0], dump) if part.layers else None
     return Plan(case, measured, start)
 
 
@@ -91,7 +91,7 @@ class _Meter:
     """Runs the source, the other weights and plain bfloat16 side by side, a unit at a time."""
 
     def __init__(self, source: Kimi, other: Kimi, case: Case, state: State) -> None:
-        self.source, self.other, self.case, self.stages = source, other, case, Stages(case)
+        self.source, self.other, self.case, self.stages = source, other, case, UnitRunner(case)
         self.state, self.free = state, [state, state]  # the source's; the two that are not anchored
         self.costs: list[StageCost] = []
 
@@ -109,7 +109,7 @@ class _Meter:
         with ExitStack() as hooks:
             for tap in taps:
                 hooks.enter_context(hook(model, tap, partial(visit, tap)))
-            return self.stages.run(model, unit, self.state)
+            return self.runner.run(model, unit, self.state)
 
     def _anchored(self, model: Kimi, unit: Unit, golden: dict[Tap, Tensor]) -> list[Tensor]:
         """Each stage's output, with the source's put in its place for the next."""
@@ -137,11 +137,11 @@ class _Meter:
         self.state = after
         if run_free:
             pairs = zip(rivals, self.free, strict=True)
-            self.free = [self.stages.run(model, unit, state) for model, state in pairs]
+            self.free = [self.runner.run(model, unit, state) for model, state in pairs]
 
     def skip(self, unit: Unit) -> None:
         """A unit outside the part runs on the source's weights alone."""
-        self.state = self.stages.run(self.source, unit, self.state)
+        self.state = self.runner.run(self.source, unit, self.state)
         self.free = [self.state, self.state]
 
     def _hidden(self, model: Kimi, state: State) -> Tensor:

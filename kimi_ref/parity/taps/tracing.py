@@ -18,15 +18,15 @@ from kimi_ref.parity.dumps.inputs import ALIASES, INPUTS, input_names
 from kimi_ref.parity.dumps.steps import join_steps
 from kimi_ref.parity.dumps.writer import TraceWriter
 from kimi_ref.parity.taps.inputs import Case, plan_case, read_inputs, refuse_non_finite
-from kimi_ref.parity.taps.stages import (
-    Stages,
+from kimi_ref.parity.taps.table import Tap, hook, tap_table, units_of
+from kimi_ref.parity.taps.units import (
     State,
+    UnitRunner,
     boundary_taps,
     exact_float32,
     reads_embedding,
     state_taps,
 )
-from kimi_ref.parity.taps.table import Tap, hook, tap_table, units_of
 from kimi_ref.progress import progress
 from kimi_ref.weights.loading.loader import origin_of, require_golden
 from kimi_ref.weights.part import Part
@@ -69,12 +69,12 @@ def _keep(pieces: list[Tensor], value: Tensor) -> Tensor:
 
 
 def starting_state(
-    model: Kimi, stages: Stages, first: int, given: Mapping[str, Tensor]
+    model: Kimi, runner: UnitRunner, first: int, given: Mapping[str, Tensor]
 ) -> State | None:
     """The state before the first unit of a part, if taps among the inputs give it."""
     config, table = model.config, tap_table(model.config)
     names = state_taps(config, first, given.__contains__, own=True)
-    if not names or not (layout := stages.case.layout) or table[names[0]].rows != "tokens":
+    if not names or not (layout := runner.case.layout) or table[names[0]].rows != "tokens":
         return None
     if reads_embedding(config, units_of(config)[first]):
         names.insert(1, f"{model.text_prefix}model.layers.0.input")
@@ -143,8 +143,8 @@ def stream_trace(
     ]
     if not wanted:
         raise InputError("nothing to trace: the taps need input_ids, or pixel_values and grid_thws")
-    stages, first = Stages(case), min(tap.unit for tap in wanted)
-    state = starting_state(model, stages, first, dump)
+    runner, first = UnitRunner(case), min(tap.unit for tap in wanted)
+    state = starting_state(model, runner, first, dump)
     context = set() if part.whole else _feeding_taps(model, part, case)
     wanted += [table[name] for name in sorted(context) if table[name] not in wanted]
     yield from case.inputs.items()
@@ -161,7 +161,7 @@ def stream_trace(
         with ExitStack() as hooks, torch.no_grad(), exact_float32(model.device):
             for tap, pieces in seen.items():
                 hooks.enter_context(hook(model, tap, partial(_keep, pieces)))
-            state = stages.run(model, units[index], state, case.logit_positions, case.steps)
+            state = runner.run(model, units[index], state, case.logit_positions, case.steps)
         for tap, pieces in seen.items():
             yield tap.name, _joined(tap, pieces, case).clone(memory_format=torch.contiguous_format)
 

@@ -49,7 +49,7 @@ def boundary_taps(config: Config, layer: int) -> list[str]:
     return [layers[n - 1].paths[0] for n in range(size, layer, size)]
 
 
-class Stages:
+class UnitRunner:
     def __init__(self, case: Case) -> None:
         self.case = case
         self._geometries: dict[torch.dtype, Geometry] = {}
