@@ -1,6 +1,6 @@
 """What other weights cost on given inputs: the error that each stage adds, and the logits' drift.
 
-UnitRunner are anchored. Each is given the source model's own input, so its error is its own weights'
+Stages are anchored. Each is given the source model's own input, so its error is its own weights'
 and not what it inherited. The logits come from a second run, in which errors add up as in use.
 """
 
@@ -91,7 +91,7 @@ class _Meter:
     """Runs the source, the other weights and plain bfloat16 side by side, a unit at a time."""
 
     def __init__(self, source: Kimi, other: Kimi, case: Case, state: State) -> None:
-        self.source, self.other, self.case, self.stages = source, other, case, UnitRunner(case)
+        self.source, self.other, self.case, self.runner = source, other, case, UnitRunner(case)
         self.state, self.free = state, [state, state]  # the source's; the two that are not anchored
         self.costs: list[StageCost] = []
 
