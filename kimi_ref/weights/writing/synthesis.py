@@ -16,7 +16,7 @@ from kimi_ref.weights.config.write import Document, config_document, release_lik
 from kimi_ref.weights.formats import Format
 from kimi_ref.weights.loading.loader import load
 from kimi_ref.weights.writing.shrink import left_out, shrink
-from kimi_ref.weights.writing.writer import write_folder
+from kimi_ref.weights.writing.writer import PREPROCESSOR, write_folder
 
 _QUANTISATION = ("quantization_config", "quantization")
 # What the user's file says of these would not hold of the folder that is written.
@@ -39,8 +39,8 @@ class Blueprint:
 
     def write(self, seed: int, folder: Path) -> None:
         storage = self.preset.storage.decoded() if self.decoded else self.preset.storage
-        beside = self.file.parent if self.file else None
-        write_folder(self.model(seed), folder, storage, edit=self._document, beside=beside)
+        copied = [self.file.with_name(PREPROCESSOR)] if self.file else []
+        write_folder(self.model(seed), folder, storage, edit=self._document, copied=copied)
 
     def _document(self, ours: Document) -> Document:
         if self.file is None and self.preset.trained and ours["model_type"] == "kimi_k2":

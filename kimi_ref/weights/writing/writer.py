@@ -42,6 +42,8 @@ from kimi_ref.weights.writing.tokenizer import tokenizer_documents
 
 Table = Mapping[str, Header]
 PREPROCESSOR = "preprocessor_config.json"
+# Data only: a tokenizer's own code stays behind.
+_PROCESSORS = (PREPROCESSOR, "tokenizer.json", "tokenizer_config.json", "tiktoken.model")
 SHARD_BYTES = 2**32
 
 
@@ -58,13 +60,13 @@ def write_checkpoint(
     its own. Of a model that was loaded in part, only that part is written. Edited weights are
     written; hooks and planted mistakes are not, as in a state dict.
 
-    The folder also gets a tokenizer and, with a tower, a preprocessor config: those of the folder
-    that the model came from, or else a byte-level tokenizer and the release's preprocessing.
+    A model that came from a folder takes its tokenizer and preprocessor files, if it has any.
+    Any other gets a byte-level tokenizer and, with a tower, its release's preprocessor config.
     """
     origin, storage = origin_of(model), release_like(model.config).storage
     storage = storage.decoded() if decoded else storage
-    beside = origin.folder if origin else None
-    write_folder(model, Path(folder), storage, shard_bytes, beside=beside, own_tokenizer=True)
+    copied = [origin.folder / name for name in _PROCESSORS] if origin and origin.folder else []
+    write_folder(model, Path(folder), storage, shard_bytes, copied=copied)
 
 
 def write_folder(
@@ -74,11 +76,9 @@ def write_folder(
     shard_bytes: int = SHARD_BYTES,
     *,
     edit: Callable[[Document], Document] = dict,
-    beside: Path | None = None,
-    own_tokenizer: bool = False,
+    copied: Iterable[Path] = (),
 ) -> None:
-    """`edit` changes the config that is written. The preprocessor config of the folder `beside`
-    is kept and, with `own_tokenizer`, its tokenizer."""
+    """`edit` changes the config that is written. Those of `copied` that exist join the folder."""
     origin = origin_of(model)
     table = stored_tensors(model.config, storage)
     table = {
@@ -100,7 +100,11 @@ def write_folder(
                 "write fewer layers or experts"
             )
         _write_json(scratch / "config.json", edit(document))
-        _write_processors(model.config, scratch, beside, own_tokenizer)
+        if not (origin and origin.folder):  # a made-up tokenizer would belie real weights
+            for name, made in _made_processors(model.config).items():
+                _write_json(scratch / name, made)
+        for path in filter(Path.is_file, copied):
+            shutil.copyfile(path, scratch / path.name)
         for shard, headers in shards.items():
             blocks = (
                 block
@@ -116,20 +120,11 @@ def _write_json(path: Path, document: Document) -> None:
     path.write_text(json.dumps(document, indent=2) + "\n")
 
 
-def _write_processors(
-    config: Config, folder: Path, beside: Path | None, own_tokenizer: bool
-) -> None:
-    """Only data is copied from `beside`: a tokenizer's own code stays behind."""
-    tokenizer = ["tokenizer.json", "tokenizer_config.json", "tiktoken.model"]
-    for name in [PREPROCESSOR, *(tokenizer if own_tokenizer else [])]:
-        if beside and (beside / name).is_file():
-            shutil.copyfile(beside / name, folder / name)
-    if not any((folder / name).exists() for name in tokenizer):
-        for name, document in tokenizer_documents(config).items():
-            _write_json(folder / name, document)
-    if config.vision and not (folder / PREPROCESSOR).exists():
-        release = release_like(config).release
-        _write_json(folder / PREPROCESSOR, preprocessor_document(release, config.vision))
+def _made_processors(config: Config) -> dict[str, Document]:
+    documents = tokenizer_documents(config)
+    if config.vision:
+        documents[PREPROCESSOR] = preprocessor_document(release_like(config).release, config.vision)
+    return documents
 
 
 def write_index(folder: Path, shards: Mapping[str, Table], total: int) -> None:
