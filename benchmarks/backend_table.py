@@ -27,15 +27,14 @@ from tests.export.small import small_model
 PAGE = Path(__file__).parents[1] / "docs/backends.md"
 HEADINGS = {
     "verdicts": "Backend | Release | Version | float32 | Deviations undone | bfloat16, undone",
-    "deviations": "Backend | Release | Deviation | Smallest input | First failure | Error / budget",
+    "deviations": "Backend | Release | Deviation | Smallest input | First failure",
 }
 Row = list[str]
 
 
 def verdict(result: CheckResult) -> str:
-    if result.verdict == "pass":
-        return f"pass, {result.budget_used:.2f}"
-    print(result, flush=True)
+    if result.verdict != "pass":
+        print(result, flush=True)
     return result.verdict
 
 
@@ -46,11 +45,11 @@ def reproduction(name: str, model: Kimi, others: tuple[str, ...]) -> Row:
     cases += [replace(shape, stray_pad=True) for shape in cases if shape.grids][:1]
     result = check(backend.model, backend, cases=cases)
     if result.verdict != "fail":
-        return ["none: within round-off", "", ""]
+        return ["none: within round-off", ""]
     failure = result.failures[0]
     assert isinstance(failure.shape, Shape) and failure.report, str(result)
     tap = next(tap for tap in failure.report.taps if tap.status == "fail")
-    return [str(failure.shape), f"`{tap.name}`", f"{tap.budget_used:.3g}"]
+    return [str(failure.shape), f"`{tap.name}`"]
 
 
 def measure(name: str, release: str, exports: Path) -> Iterator[tuple[str, Row]]:
