@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 from kimi_ref.config import Config
 from kimi_ref.model import Kimi
 from kimi_ref.presets import Storage
-from kimi_ref.weights.formats import FORMATS, Header, Shape, mxfp4
+from kimi_ref.weights.formats import FORMATS, Header, TensorShape, mxfp4
 from kimi_ref.weights.formats.identify import PARTS
 
 EXPERT_NAMES = {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}
@@ -59,16 +59,16 @@ def weight_of(stored: str) -> str:
 
 
 @lru_cache(maxsize=16)
-def parameter_shapes(config: Config) -> dict[str, Shape]:
+def parameter_shapes(config: Config) -> dict[str, TensorShape]:
     return {name: tuple(p.shape) for name, p in skeleton(config).named_parameters()}
 
 
-def weight_shape(name: str, config: Config) -> Shape:
+def weight_shape(name: str, config: Config) -> TensorShape:
     parameter, expert = parameter_of(name)
     return parameter_shapes(config)[parameter][0 if expert is None else 1 :]
 
 
-def weight_shapes(config: Config) -> Iterator[tuple[str, Shape]]:
+def weight_shapes(config: Config) -> Iterator[tuple[str, TensorShape]]:
     """Every decoded weight under its released name, in the order of execution."""
     for name, shape in parameter_shapes(config).items():
         if is_expert_stack(name):
@@ -77,7 +77,7 @@ def weight_shapes(config: Config) -> Iterator[tuple[str, Shape]]:
             yield name, shape
 
 
-def quantisation_of(name: str, shape: Shape, storage: Storage) -> str | None:
+def quantisation_of(name: str, shape: TensorShape, storage: Storage) -> str | None:
     if storage.quantisation == "fp8":
         in_layer = ".layers." in name and len(shape) == 2 and not name.endswith(".gate.weight")
         return "fp8" if in_layer else None
@@ -85,7 +85,7 @@ def quantisation_of(name: str, shape: Shape, storage: Storage) -> str | None:
     return storage.quantisation if packable else None
 
 
-def stored_as(name: str, shape: Shape, config: Config, storage: Storage) -> dict[str, Header]:
+def stored_as(name: str, shape: TensorShape, config: Config, storage: Storage) -> dict[str, Header]:
     """The tensors in which a release stores one weight, by what follows its name."""
     if kind := quantisation_of(name, shape, storage):
         return {part.removeprefix("weight"): h for part, h in FORMATS[kind].parts(shape).items()}
@@ -96,7 +96,7 @@ def stored_as(name: str, shape: Shape, config: Config, storage: Storage) -> dict
 
 
 def stored_tensors(
-    config: Config, storage: Storage, weights: Iterable[tuple[str, Shape]] | None = None
+    config: Config, storage: Storage, weights: Iterable[tuple[str, TensorShape]] | None = None
 ) -> dict[str, Header]:
     """The tensor table of a checkpoint in a release's format: whole, or for these weights."""
     table = {}

@@ -13,7 +13,7 @@ from kimi_ref.backends.llamacpp import layout
 from kimi_ref.errors import InputError
 from kimi_ref.files import refuse_lfs_pointer
 from kimi_ref.model import Kimi
-from kimi_ref.weights.formats import Shape
+from kimi_ref.weights.formats import TensorShape
 from kimi_ref.weights.loading.held import Held
 from kimi_ref.weights.names import parameter_of, parameter_shapes
 
@@ -104,7 +104,7 @@ class GgufWeights(EngineWeights):
         for name in self.shapes:
             self._check_shapes(name)
 
-    def _stored_shapes(self, name: str) -> dict[str, Shape]:
+    def _stored_shapes(self, name: str) -> dict[str, TensorShape]:
         """The tensors of this file that hold a weight, and the shapes that they should have."""
         stored, shape = layout.gguf_name(name, self.config), self.shapes[name]
         if layout.is_experts(stored):

@@ -13,7 +13,7 @@ from kimi_ref.model import Kimi
 from kimi_ref.parity.port_weights.faults import Fault, Grid
 from kimi_ref.parity.surgery.reloading import with_weights
 from kimi_ref.weights.config.write import release_like
-from kimi_ref.weights.formats import FLOATS, Header, Shape
+from kimi_ref.weights.formats import FLOATS, Header, TensorShape
 from kimi_ref.weights.loading.accounting import Problem, find_problems
 from kimi_ref.weights.loading.foreign import open_foreign
 from kimi_ref.weights.loading.held import Held, row_blocks
@@ -25,7 +25,7 @@ from kimi_ref.weights.part import Part, is_vision, layer_of
 _NEARLY_ALL = 0.85
 
 
-def _same_layout(name: str, found: Shape, wanted: Shape) -> bool:
+def _same_layout(name: str, found: TensorShape, wanted: TensorShape) -> bool:
     """Whether they differ only in axes of size one, flattening, or a padded vocabulary."""
     if name.endswith(("embed_tokens.weight", "lm_head.weight")):
         return found[1:] == wanted[1:] and found >= wanted
@@ -109,10 +109,10 @@ class Overlay:
         kind = self.port.identify(found, shape, is_vision(name))
         return bool(kind and kind.fits(found, shape))
 
-    def shape(self, name: str) -> Shape:
+    def shape(self, name: str) -> TensorShape:
         return self.headers[name].shape
 
-    def _stored_shape(self, name: str) -> Shape | None:
+    def _stored_shape(self, name: str) -> TensorShape | None:
         if self.port.format(name):
             return self.shape(name)
         found = self.port.source.headers.get(name)

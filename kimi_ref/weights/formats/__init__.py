@@ -1,7 +1,7 @@
 """How weights are stored: one file for each quantised format, behind `Format`."""
 
 from kimi_ref.weights.formats.awq import Awq, decode_awq
-from kimi_ref.weights.formats.base import FLOATS, Format, Header, Shape
+from kimi_ref.weights.formats.base import FLOATS, Format, Header, TensorShape
 from kimi_ref.weights.formats.codes import E2M1
 from kimi_ref.weights.formats.fp8 import Fp8, decode_fp8
 from kimi_ref.weights.formats.gptq import Gptq, decode_gptq
@@ -41,7 +41,7 @@ __all__ = [
     "FORMATS",
     "Format",
     "Header",
-    "Shape",
+    "TensorShape",
     "Undecodable",
     "decode_awq",
     "decode_fp8",

@@ -12,7 +12,15 @@ import torch
 from einops import rearrange
 from torch import Tensor
 
-from kimi_ref.weights.formats.base import Block, Coded, Format, Header, Shape, Stored, guess_group
+from kimi_ref.weights.formats.base import (
+    Block,
+    Coded,
+    Format,
+    Header,
+    Stored,
+    TensorShape,
+    guess_group,
+)
 from kimi_ref.weights.formats.codes import (
     dequantise,
     pack_bits,
@@ -48,13 +56,13 @@ class Awq(Format):
     scale_part = "scales"
 
     @classmethod
-    def recognise(cls, found: Mapping[str, Header], shape: Shape) -> Format | None:
+    def recognise(cls, found: Mapping[str, Header], shape: TensorShape) -> Format | None:
         if "qweight" not in found and "qzeros" not in found:
             return None
         groups = found["scales"].shape[:1] if "scales" in found else ()
         return cls(block=(1, guess_group(sum(groups), shape[1], 128)))
 
-    def parts(self, shape: Shape) -> dict[str, Header]:
+    def parts(self, shape: TensorShape) -> dict[str, Header]:
         (rows, columns), groups = shape, self.grid(shape)[1]
         return {
             "qweight": Header((columns, words_for(rows, 4)), "I32"),
@@ -62,7 +70,7 @@ class Awq(Format):
             "scales": Header((groups, rows), "F16"),
         }
 
-    def read(self, stored: Stored, shape: Shape, rows: slice) -> Coded:
+    def read(self, stored: Stored, shape: TensorShape, rows: slice) -> Coded:
         first, last, _ = rows.indices(shape[0])
         words, kept = (
             slice(first // 8, words_for(last, 4)),

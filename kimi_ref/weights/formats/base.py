@@ -13,13 +13,13 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
-Shape = tuple[int, ...]
+TensorShape = tuple[int, ...]
 Block = tuple[int | None, int | None]  # rows and columns that share a scale; None is all of them
 FLOATS = ("BF16", "F16", "F32", "F64")
 
 
 class Header(NamedTuple):
-    shape: Shape
+    shape: TensorShape
     dtype: str  # as safetensors spells it
 
 
@@ -70,15 +70,15 @@ class Format(ABC):
 
     @classmethod
     @abstractmethod
-    def recognise(cls, found: Mapping[str, Header], shape: Shape) -> "Format | None":
+    def recognise(cls, found: Mapping[str, Header], shape: TensorShape) -> "Format | None":
         """The variant that these tensors are meant to be, though some be missing or misshapen."""
 
     @abstractmethod
-    def parts(self, shape: Shape) -> dict[str, Header]:
+    def parts(self, shape: TensorShape) -> dict[str, Header]:
         """The tensors that hold a matrix of this shape."""
 
     @abstractmethod
-    def read(self, stored: Stored, shape: Shape, rows: slice) -> Coded: ...
+    def read(self, stored: Stored, shape: TensorShape, rows: slice) -> Coded: ...
 
     @abstractmethod
     def decode(self, coded: Coded, dtype: torch.dtype) -> Tensor: ...
@@ -96,27 +96,27 @@ class Format(ABC):
         zero_point = self.zero_point or stated.zero_point
         return replace(self, bits=stated.bits, block=stated.block, zero_point=zero_point)
 
-    def block_in(self, shape: Shape) -> tuple[int, int]:
+    def block_in(self, shape: TensorShape) -> tuple[int, int]:
         return self.block[0] or shape[0], self.block[1] or shape[1]
 
-    def grid(self, shape: Shape) -> tuple[int, int]:
+    def grid(self, shape: TensorShape) -> tuple[int, int]:
         """How many blocks there are, down and across. Those at the edges may be partial."""
         height, width = self.block_in(shape)
         return -(-shape[0] // height), -(-shape[1] // width)
 
-    def read_grid(self, stored: Stored, part: str, shape: Shape, rows: slice) -> Tensor:
+    def read_grid(self, stored: Stored, part: str, shape: TensorShape, rows: slice) -> Tensor:
         """One value for each block -> [rows, blocks in a row]"""
         height, grid = self.block_in(shape)[0], self.grid(shape)
         if height == 1 and stored.headers[part].shape == grid:
             return stored.read(part, rows)
         return stored.whole(part).reshape(grid)[torch.arange(shape[0])[rows] // height]
 
-    def fits(self, found: Mapping[str, Header], shape: Shape) -> bool:
+    def fits(self, found: Mapping[str, Header], shape: TensorShape) -> bool:
         wanted = self.parts(shape)
         return all(part in found and part_fits(part, found[part], wanted[part]) for part in wanted)
 
 
-def squeezed(shape: Shape) -> Shape:
+def squeezed(shape: TensorShape) -> TensorShape:
     return tuple(size for size in shape if size != 1)
 
 
@@ -135,7 +135,7 @@ def guess_group(groups: int, columns: int, usual: int) -> int:
     return columns // groups if groups and columns % groups == 0 else usual
 
 
-def guess_block(scale: Header | None, shape: Shape, usual: Block) -> Block:
+def guess_block(scale: Header | None, shape: TensorShape, usual: Block) -> Block:
     """The block that a grid of scales implies, where no config says so."""
     if scale is None:
         return usual

@@ -12,7 +12,15 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from kimi_ref.weights.formats.base import Block, Coded, Format, Header, Shape, Stored, guess_block
+from kimi_ref.weights.formats.base import (
+    Block,
+    Coded,
+    Format,
+    Header,
+    Stored,
+    TensorShape,
+    guess_block,
+)
 from kimi_ref.weights.formats.codes import (
     E4M3_MAX,
     finite,
@@ -63,7 +71,7 @@ class Fp8(Format):
         return "weight_scale_inv" if self.layout == "deepseek" else "weight_scale"
 
     @classmethod
-    def recognise(cls, found: Mapping[str, Header], shape: Shape) -> Format | None:
+    def recognise(cls, found: Mapping[str, Header], shape: TensorShape) -> Format | None:
         is_e4m3 = "weight" in found and found["weight"].dtype == "F8_E4M3"
         if is_e4m3 and "weight_scale" in found:
             block = guess_block(found["weight_scale"], shape, BLOCK)
@@ -72,11 +80,11 @@ class Fp8(Format):
             return cls(block=guess_block(found.get("weight_scale_inv"), shape, BLOCK))
         return None
 
-    def parts(self, shape: Shape) -> dict[str, Header]:
+    def parts(self, shape: TensorShape) -> dict[str, Header]:
         grid = self.grid(shape)
         return {"weight": Header(shape, "F8_E4M3"), self.scale_part: Header(grid, "F32")}
 
-    def read(self, stored: Stored, shape: Shape, rows: slice) -> Coded:
+    def read(self, stored: Stored, shape: TensorShape, rows: slice) -> Coded:
         scale = self.read_grid(stored, self.scale_part, shape, rows)
         return Coded(stored.read("weight", rows), scale)
 

@@ -11,7 +11,15 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from kimi_ref.weights.formats.base import Block, Coded, Format, Header, Shape, Stored, guess_group
+from kimi_ref.weights.formats.base import (
+    Block,
+    Coded,
+    Format,
+    Header,
+    Stored,
+    TensorShape,
+    guess_group,
+)
 from kimi_ref.weights.formats.codes import (
     dequantise,
     groups_of_columns,
@@ -54,7 +62,7 @@ class Gptq(Format):
         return f"{self.bits}-bit GPTQ"
 
     @classmethod
-    def recognise(cls, found: Mapping[str, Header], shape: Shape) -> Format | None:
+    def recognise(cls, found: Mapping[str, Header], shape: TensorShape) -> Format | None:
         packed = found["qweight"].shape if "qweight" in found else ()
         bits = next((n for n in (4, 8, 2, 3) if packed == (words_for(shape[1], n), shape[0])), None)
         if not bits and "g_idx" not in found:
@@ -66,7 +74,7 @@ class Gptq(Format):
     def as_stated(self, stated: "Gptq") -> "Gptq":
         return replace(stated, indexed=self.indexed or stated.indexed)
 
-    def parts(self, shape: Shape) -> dict[str, Header]:
+    def parts(self, shape: TensorShape) -> dict[str, Header]:
         (rows, columns), groups = shape, self.grid(shape)[1]
         return {
             "qweight": Header((words_for(columns, self.bits), rows), "I32"),
@@ -74,10 +82,10 @@ class Gptq(Format):
             "scales": Header((groups, rows), "F16"),
         } | ({"g_idx": Header((columns,), "I32")} if self.indexed else {})
 
-    def _in_order(self, shape: Shape) -> Tensor:
+    def _in_order(self, shape: TensorShape) -> Tensor:
         return torch.arange(shape[1]) // self.block_in(shape)[1]
 
-    def read(self, stored: Stored, shape: Shape, rows: slice) -> Coded:
+    def read(self, stored: Stored, shape: TensorShape, rows: slice) -> Coded:
         codes = unpack_bits(read_columns(stored, "qweight", rows).T, self.bits)[:, : shape[1]]
         scale = read_columns(stored, "scales", rows).T
         zero = _zeros(stored.whole("qzeros"), self.bits, self.zero_offset)[: shape[0]][rows].byte()

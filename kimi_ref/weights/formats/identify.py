@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from kimi_ref.weights.formats.awq import Awq
-from kimi_ref.weights.formats.base import FLOATS, Format, Header, Shape
+from kimi_ref.weights.formats.base import FLOATS, Format, Header, TensorShape
 from kimi_ref.weights.formats.fp8 import Fp8
 from kimi_ref.weights.formats.gptq import Gptq
 from kimi_ref.weights.formats.int8 import Int8
@@ -57,7 +57,9 @@ class Quantisation:
         return {scheme.activations for scheme in schemes if scheme.activations}
 
 
-def identify(found: Mapping[str, Header], shape: Shape, stated: Quantisation) -> Format | None:
+def identify(
+    found: Mapping[str, Header], shape: TensorShape, stated: Quantisation
+) -> Format | None:
     """The format of a matrix whose module holds the tensors `found`. None means plain floats."""
     for part in UNKNOWN_PARTS.keys() & found.keys():
         return Undecodable(scheme=UNKNOWN_PARTS[part])

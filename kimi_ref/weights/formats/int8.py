@@ -11,7 +11,15 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from kimi_ref.weights.formats.base import Block, Coded, Format, Header, Shape, Stored, guess_block
+from kimi_ref.weights.formats.base import (
+    Block,
+    Coded,
+    Format,
+    Header,
+    Stored,
+    TensorShape,
+    guess_block,
+)
 from kimi_ref.weights.formats.codes import dequantise, round_to_integers
 
 
@@ -32,19 +40,19 @@ class Int8(Format):
         return f"{'asymmetric ' * self.zero_point}INT{self.bits}"
 
     @classmethod
-    def recognise(cls, found: Mapping[str, Header], shape: Shape) -> Format | None:
+    def recognise(cls, found: Mapping[str, Header], shape: TensorShape) -> Format | None:
         if "weight" not in found or found["weight"].dtype != "I8" or "weight_scale" not in found:
             return None
         block = guess_block(found["weight_scale"], shape, cls.block)
         return cls(block=block, zero_point="weight_zero_point" in found)
 
-    def parts(self, shape: Shape) -> dict[str, Header]:
+    def parts(self, shape: TensorShape) -> dict[str, Header]:
         parts = {"weight": Header(shape, "I8"), "weight_scale": Header(self.grid(shape), "BF16")}
         if self.zero_point:
             parts["weight_zero_point"] = Header(self.grid(shape), "I8")
         return parts
 
-    def read(self, stored: Stored, shape: Shape, rows: slice) -> Coded:
+    def read(self, stored: Stored, shape: TensorShape, rows: slice) -> Coded:
         scale = self.read_grid(stored, "weight_scale", shape, rows)
         zero = self.read_grid(stored, "weight_zero_point", shape, rows) if self.zero_point else None
         return Coded(stored.read("weight", rows), scale, zero)

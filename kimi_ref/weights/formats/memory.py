@@ -6,12 +6,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kimi_ref.weights.formats.base import Shape
+from kimi_ref.weights.formats.base import TensorShape
 
 CPU = torch.device("cpu")
 
 
-def allocate(shape: Shape, dtype: torch.dtype, device: torch.device = CPU) -> Tensor:
+def allocate(shape: TensorShape, dtype: torch.dtype, device: torch.device = CPU) -> Tensor:
     """`torch.empty`, in pages that are cheap to touch: faults cost more than decoding does.
 
     NumPy asks for huge pages, and its `malloc` reuses the block just freed; torch's does neither.

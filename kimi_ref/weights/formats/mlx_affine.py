@@ -17,8 +17,8 @@ from kimi_ref.weights.formats.base import (
     Coded,
     Format,
     Header,
-    Shape,
     Stored,
+    TensorShape,
     guess_group,
 )
 from kimi_ref.weights.formats.codes import (
@@ -56,7 +56,7 @@ class MlxAffine(Format):
         return f"{self.bits}-bit MLX affine"
 
     @classmethod
-    def recognise(cls, found: Mapping[str, Header], shape: Shape) -> Format | None:
+    def recognise(cls, found: Mapping[str, Header], shape: TensorShape) -> Format | None:
         grid = found.get("scales") or found.get("biases")
         if grid is None or grid.dtype not in FLOATS:
             return None
@@ -64,12 +64,12 @@ class MlxAffine(Format):
         bits = next((n for n in (4, 8, 2, 3, 5, 6) if words == (words_for(shape[1], n),)), 4)
         return cls(bits=bits, block=(1, guess_group(sum(grid.shape[-1:]), shape[1], 64)))
 
-    def parts(self, shape: Shape) -> dict[str, Header]:
+    def parts(self, shape: TensorShape) -> dict[str, Header]:
         grid = Header(self.grid(shape), "BF16")
         codes = Header((shape[0], words_for(shape[1], self.bits)), "U32")
         return {"weight": codes, "scales": grid, "biases": grid}
 
-    def read(self, stored: Stored, shape: Shape, rows: slice) -> Coded:
+    def read(self, stored: Stored, shape: TensorShape, rows: slice) -> Coded:
         require_whole_groups(shape[1], 32)
         codes, scale, bias = (stored.read(part, rows) for part in ("weight", "scales", "biases"))
         return Coded(codes, scale, bias=bias)

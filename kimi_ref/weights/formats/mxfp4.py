@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from kimi_ref.errors import InputError
-from kimi_ref.weights.formats.base import Coded, Format, Header, Shape, Stored
+from kimi_ref.weights.formats.base import Coded, Format, Header, Stored, TensorShape
 from kimi_ref.weights.formats.codes import (
     E2M1,
     E2M1_BY_CODE,
@@ -71,7 +71,7 @@ class Mxfp4(Format):
         return _PARTS[self.layout][1]
 
     @classmethod
-    def recognise(cls, found: Mapping[str, Header], shape: Shape) -> Format | None:
+    def recognise(cls, found: Mapping[str, Header], shape: TensorShape) -> Format | None:
         dtypes = {part: header.dtype for part, header in found.items()}
         if "weight_packed" in dtypes:
             return cls() if dtypes["weight_packed"] == "U8" else None
@@ -83,7 +83,7 @@ class Mxfp4(Format):
         is_nvfp4 = found["scales"].shape == (shape[0], shape[1] // 16)
         return None if is_nvfp4 else cls(layout="mlx")
 
-    def parts(self, shape: Shape) -> dict[str, Header]:
+    def parts(self, shape: TensorShape) -> dict[str, Header]:
         (rows, columns), (codes, scale) = shape, _PARTS[self.layout]
         per_item, dtype = (8, "U32") if self.layout == "mlx" else (2, "U8")
         return {
@@ -91,7 +91,7 @@ class Mxfp4(Format):
             scale: Header(self.grid(shape), "U8"),
         }
 
-    def read(self, stored: Stored, shape: Shape, rows: slice) -> Coded:
+    def read(self, stored: Stored, shape: TensorShape, rows: slice) -> Coded:
         require_whole_groups(shape[1], GROUP)
         codes, scale = _PARTS[self.layout]
         packed = stored.read(codes, rows).view(torch.uint8)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from kimi_ref.errors import InputError
-from kimi_ref.weights.formats.base import Block, Coded, Format, Header, Shape
+from kimi_ref.weights.formats.base import Block, Coded, Format, Header, TensorShape
 from kimi_ref.weights.formats.codes import E4M3_MAX, join_blocks, split_blocks
 from kimi_ref.weights.formats.fp8 import Fp8, decode_fp8
 
@@ -36,11 +36,11 @@ class Mxfp8(Fp8):
     name = "MXFP8"
 
     @classmethod
-    def recognise(cls, found: Mapping[str, Header], shape: Shape) -> Format | None:
+    def recognise(cls, found: Mapping[str, Header], shape: TensorShape) -> Format | None:
         dtypes = [found[part].dtype for part in ("weight", "weight_scale") if part in found]
         return cls() if dtypes == ["F8_E4M3", "U8"] else None
 
-    def parts(self, shape: Shape) -> dict[str, Header]:
+    def parts(self, shape: TensorShape) -> dict[str, Header]:
         return super().parts(shape) | {"weight_scale": Header(self.grid(shape), "U8")}
 
     def decode(self, coded: Coded, dtype: torch.dtype) -> Tensor:

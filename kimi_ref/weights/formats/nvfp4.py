@@ -11,7 +11,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from kimi_ref.weights.formats.base import Block, Coded, Format, Header, Shape, Stored
+from kimi_ref.weights.formats.base import Block, Coded, Format, Header, Stored, TensorShape
 from kimi_ref.weights.formats.codes import (
     E2M1,
     E2M1_BY_CODE,
@@ -69,7 +69,7 @@ class Nvfp4(Format):
         return self.layout == "compressed-tensors"
 
     @classmethod
-    def recognise(cls, found: Mapping[str, Header], shape: Shape) -> Format | None:
+    def recognise(cls, found: Mapping[str, Header], shape: TensorShape) -> Format | None:
         dtypes = {part: header.dtype for part, header in found.items()}
         for variant in (cls(layout="compressed-tensors"), cls()):
             codes, global_part = _PARTS[variant.layout]
@@ -79,14 +79,14 @@ class Nvfp4(Format):
                 return variant
         return None
 
-    def parts(self, shape: Shape) -> dict[str, Header]:
+    def parts(self, shape: TensorShape) -> dict[str, Header]:
         return {
             _PARTS[self.layout][0]: Header((shape[0], shape[1] // 2), "U8"),
             "weight_scale": Header(self.grid(shape), "F8_E4M3"),
             self.global_part: Header((1,) if self.divides else (), "F32"),
         }
 
-    def read(self, stored: Stored, shape: Shape, rows: slice) -> Coded:
+    def read(self, stored: Stored, shape: TensorShape, rows: slice) -> Coded:
         require_whole_groups(shape[1], self.block_in(shape)[1])
         packed = stored.read(_PARTS[self.layout][0], rows)
         global_scale = stored.whole(self.global_part).reshape(1, 1).expand(len(packed), 1)

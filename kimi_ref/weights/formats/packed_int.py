@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from kimi_ref.errors import InputError
-from kimi_ref.weights.formats.base import Coded, Format, Header, Shape, Stored, guess_block
+from kimi_ref.weights.formats.base import Coded, Format, Header, Stored, TensorShape, guess_block
 from kimi_ref.weights.formats.codes import (
     dequantise,
     finite,
@@ -59,7 +59,7 @@ class PackedInt(Format):
         return f"{'asymmetric ' * self.zero_point}INT{self.bits}"
 
     @classmethod
-    def recognise(cls, found: Mapping[str, Header], shape: Shape) -> Format | None:
+    def recognise(cls, found: Mapping[str, Header], shape: TensorShape) -> Format | None:
         packed = found.get("weight_packed")
         if packed.dtype != "I32" if packed else "weight" in found or "weight_scale" not in found:
             return None
@@ -79,7 +79,7 @@ class PackedInt(Format):
             reordered=self.reordered or stated.reordered,
         )
 
-    def parts(self, shape: Shape) -> dict[str, Header]:
+    def parts(self, shape: TensorShape) -> dict[str, Header]:
         (rows, columns), (down, across) = shape, self.grid(shape)
         parts = {
             "weight_packed": Header((rows, words_for(columns, self.bits)), "I32"),
@@ -99,7 +99,7 @@ class PackedInt(Format):
         whole_groups = columns % (self.block[1] or columns) == 0 and columns % 8 == 0
         return self.bits == 4 and whole_groups and not (self.zero_point or self.reordered)
 
-    def _zeros(self, stored: Stored, shape: Shape, rows: slice, scale: Tensor) -> Tensor:
+    def _zeros(self, stored: Stored, shape: TensorShape, rows: slice, scale: Tensor) -> Tensor:
         half = 2 ** (self.bits - 1)
         if not self.zero_point:
             return torch.full(scale.shape, half)
@@ -108,7 +108,7 @@ class PackedInt(Format):
         words = stored.whole("weight_zero_point").reshape(-1, scale.shape[1])
         return unpack_bits(words.T, self.bits).T[: shape[0]][rows]
 
-    def read(self, stored: Stored, shape: Shape, rows: slice) -> Coded:
+    def read(self, stored: Stored, shape: TensorShape, rows: slice) -> Coded:
         if (stated := stored.whole("weight_shape").tolist()) != list(shape):
             raise InputError(f"weight_shape says {stated}, but the config says {list(shape)}")
         packed = stored.read("weight_packed", rows)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NoReturn
 
 from kimi_ref.errors import InputError
-from kimi_ref.weights.formats.base import FLOATS, Format, Header, Shape
+from kimi_ref.weights.formats.base import FLOATS, Format, Header, TensorShape
 
 # Tensors that change what a layer computes, beyond decoding its weight.
 UNKNOWN_PARTS = {
@@ -24,7 +24,7 @@ class Undecodable(Format):
         return self.scheme
 
     @classmethod
-    def recognise(cls, found: Mapping[str, Header], shape: Shape) -> Format | None:
+    def recognise(cls, found: Mapping[str, Header], shape: TensorShape) -> Format | None:
         """Asked last, so any codes with scales that are left are of an unknown kind."""
         codes = found.get("weight_packed") or found.get("weight")
         scale = found.get("weight_scale") or found.get("scales")
@@ -35,7 +35,7 @@ class Undecodable(Format):
             return cls(scheme=f"MLX's {mode}")
         return cls(scheme=f"a format of {codes.dtype} codes with {scale.dtype} scales")
 
-    def parts(self, shape: Shape) -> dict[str, Header]:
+    def parts(self, shape: TensorShape) -> dict[str, Header]:
         return {}
 
     def refuse(self, *arguments: object) -> NoReturn:

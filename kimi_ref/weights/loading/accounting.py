@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 
 from kimi_ref.config import Config
 from kimi_ref.errors import InputError
-from kimi_ref.weights.formats import FLOATS, Header, Shape, Undecodable
+from kimi_ref.weights.formats import FLOATS, Header, TensorShape, Undecodable
 from kimi_ref.weights.formats.base import part_fits
 from kimi_ref.weights.loading.dialects import Released
 from kimi_ref.weights.loading.store import Weights, misfit
@@ -51,7 +51,7 @@ def _fits(part: str, found: Header, wanted: Header) -> bool:
 
 
 def _account(
-    weights: Weights, leaf: str, shape: Shape, in_tower: bool, parts: Parts
+    weights: Weights, leaf: str, shape: TensorShape, in_tower: bool, parts: Parts
 ) -> tuple[list[str], list[Problem]]:
     """Which of a module's tensors hold its weight `leaf`, and what is wrong with them."""
     found, is_matrix = dict(parts), leaf == "weight" and len(shape) == 2

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from kimi_ref.errors import InputError
 from kimi_ref.model import Kimi
-from kimi_ref.weights.formats import Shape, fp8
+from kimi_ref.weights.formats import TensorShape, fp8
 from kimi_ref.weights.loading.loader import origin_of
 from kimi_ref.weights.loading.on_demand import OnDemand
 from kimi_ref.weights.names import parameter_of, weight_shape
@@ -16,7 +16,7 @@ from kimi_ref.weights.names import parameter_of, weight_shape
 _BLOCK_WEIGHTS = 2**22
 
 
-def row_blocks(shape: Shape) -> Iterator[slice]:
+def row_blocks(shape: TensorShape) -> Iterator[slice]:
     """Runs of rows that are small enough to handle at once, and never split an FP8 block."""
     side = fp8.BLOCK[0]
     step = side * math.ceil(_BLOCK_WEIGHTS / math.prod(shape[1:]) / side)
@@ -69,7 +69,7 @@ class Held:
 
 
 def weight_blocks(
-    model: Kimi, name: str, shape: Shape, dtype: torch.dtype = torch.float64
+    model: Kimi, name: str, shape: TensorShape, dtype: torch.dtype = torch.float64
 ) -> Iterator[Tensor]:
     """One weight, decoded, in `row_blocks`."""
     held = Held(model)

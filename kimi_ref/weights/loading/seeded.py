@@ -16,7 +16,7 @@ from torch import Tensor
 
 from kimi_ref.config import Config
 from kimi_ref.presets import Storage
-from kimi_ref.weights.formats import Header, Shape
+from kimi_ref.weights.formats import Header, TensorShape
 from kimi_ref.weights.loading import trained
 from kimi_ref.weights.names import UNUSED, stored_as, stored_tensors, weight_of, weight_shape
 from kimi_ref.weights.safetensors_io import DTYPES
@@ -32,7 +32,7 @@ def _split(name: str) -> tuple[str, str]:
     return weight, name.removeprefix(weight)
 
 
-def _value_range(name: str, shape: Shape, config: Config) -> tuple[float, float]:
+def _value_range(name: str, shape: TensorShape, config: Config) -> tuple[float, float]:
     """The centre and half-width of a weight's uniform distribution."""
     module, _, leaf = name.rpartition(".")
     fixed = {"A_log": (0.0, 0.7), "dt_bias": (-3.0, 4.0), "e_score_correction_bias": (0.0, 0.15)}

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from kimi_ref.config import Config
 from kimi_ref.errors import InputError
-from kimi_ref.weights.formats import FLOATS, Format, Header, Shape, Undecodable, decode_plain
+from kimi_ref.weights.formats import FLOATS, Format, Header, TensorShape, Undecodable, decode_plain
 from kimi_ref.weights.formats.base import Coded, Stored, part_fits
 from kimi_ref.weights.formats.identify import MARKS, PARTS, Quantisation, identify
 from kimi_ref.weights.names import expert_name, is_expert_stack, parameter_shapes, weight_shape
@@ -79,7 +79,9 @@ class Weights:
             return None
         return self.identify(self.stored(name).headers, shape, is_vision(name))
 
-    def identify(self, found: Mapping[str, Header], shape: Shape, in_tower: bool) -> Format | None:
+    def identify(
+        self, found: Mapping[str, Header], shape: TensorShape, in_tower: bool
+    ) -> Format | None:
         kind = identify(found, shape, self.quantisation)
         if self.quantisation.transformed and (kind or not in_tower):
             return Undecodable(scheme="a transform of the weights (transform_config)")
