@@ -12,7 +12,7 @@ from kimi_ref.parity.dumps.inputs import INPUTS
 from kimi_ref.parity.judge.declarations import DECLARATIONS, to_tf32
 from kimi_ref.parity.mistakes import plant
 from kimi_ref.parity.surgery.copies import copy_of
-from kimi_ref.parity.surgery.edits import change_input, find, replace_forward
+from kimi_ref.parity.surgery.edits import change_input, find, replace_forward, replace_weight
 from kimi_ref.parity.taps.probing import probing_inputs
 from kimi_ref.presets import RELEASES
 from kimi_ref.testing import presets
@@ -202,6 +202,19 @@ def test_deliberate_rounding_fails_until_it_is_declared(what):
     assert judge(dump, "kimi-k2", declare=what).verdict == "pass"
     faulty = kimi_ref.trace(plant(port, "mla-rope-split-halves"), input_ids=ids())
     assert judge(faulty, "kimi-k2", declare=what).first_failure == "model.layers.0.self_attn"
+
+
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+@pytest.mark.parametrize("what", ["fp4-activations", "fp4-expert-activations"])
+def test_swapped_experts_fail_under_four_bit_activations(what, precision):
+    port = copy_of(model("kimi-k2", precision))
+    ON_PURPOSE[what](port)
+    assert judge(kimi_ref.trace(port, input_ids=ids(64)), "kimi-k2", declare=what).verdict == "pass"
+    experts, order = port.decoder.layers[1].mlp.experts, [0, 1, 2, 4, 3, 5, 6, 7, 8, 9]
+    for name in ("gate_proj", "up_proj", "down_proj"):
+        replace_weight(experts, name, getattr(experts, name)[order])
+    report = judge(kimi_ref.trace(port, input_ids=ids(64)), "kimi-k2", declare=what)
+    assert report.first_failure == "model.layers.1.mlp"
 
 
 def test_precision_is_read_off_upcast_taps_or_declared():

@@ -131,6 +131,8 @@ def architecture(config: Config) -> str:
             "all dense layers before the first MoE layer": text.moe_layers == sparse,
         }
     )
+    if config.vision:
+        projector_type(config)
     if not text.kda:
         _require(_needs_of_deepseek2(text))
         return "deepseek2"

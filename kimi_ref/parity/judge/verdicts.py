@@ -121,9 +121,9 @@ def _room(runs: Runs, stage: Stage) -> tuple[float, float]:
     whitened = 1 / rms(noise.whitened_golden, 1)[rows]
     budgets = noise.row_budgets[rows].maximum(whitened.nan_to_num(0, 0))
     usual = float(budgets.median())
-    if runs.honest.declared and usual < 1:
+    if runs.honest.declared:
         # Four-bit activations leave each row loose, but the gain of all together is still held.
-        usual = min(usual, _gain_budget(stage, "whole tap"))
+        usual = min(usual, _gain_budget(stage, "whole tap") or usual)
     return float(budgets.max()), usual
 
 
