@@ -122,6 +122,7 @@ class Residual:
 
     whole: Moments
     columns: Moments
+    some_columns: Tensor  # [2, columns, rows]: the port's and the source's
 
     def __init__(self, doubt: float, grid: Grid | None) -> None:
         self.scaled_by_row = bool(grid and grid.block[0] == 1)
@@ -151,6 +152,7 @@ class Residual:
             whole, columns = whole.plus(self.whole), columns.plus(self.columns)
         else:
             self.regridding = regridding(source)
+            self.some_columns = torch.stack([sample_of(x[: 4 * RUN].T) for x in (port, source)])
         self.samples.append(torch.stack([sample_of(port), sample_of(source)], dim=1))
         self.differs, self.whole, self.columns = True, whole, columns
         self.runs = self.runs.plus(runs)
@@ -183,7 +185,12 @@ class Residual:
         """The first that applies, of those that the error's shape can show."""
         gain, noise, _ = map(float, self.whole.fit())
         self._check_regions(self.columns, 0, self.rows, 1)
-        self.rounded = rounded = rounded_gain(*self.sample, gain) if gain > 0 else None
+        port, source = self.sample
+        rounded = rounded_gain(port, source, gain) if gain > 0 else None
+        if rounded is None and gain > 0 and not self.scaled_by_row:  # scales may follow the columns
+            by_column = rounded_gain(self.some_columns[0], self.some_columns[1], gain)
+            rounded = 1.0 if by_column == 1 else None
+        self.rounded = rounded
         if rounded and abs(rounded - 1) > 0.015 + self.doubt:
             return times(rounded)
         if rounded == 1:
@@ -194,7 +201,6 @@ class Residual:
             shared = self._wrong_scales(gain) or affine_fault(*self.sample, self.doubt)
         ruined = UNRELATED if far > (0.85 if rounded == 1 else RUINED) else None
         # A quantiser that makes up for its errors may move single values far. No other does.
-        port, source = self.sample
         compensates = rounded != 1 and ((port - source) / source).abs().nanmedian() > 0.003
         stray = self.lost or (None if compensates else self.stray)
         return self._zero_point() or shared or self.wrong_region or ruined or stray
