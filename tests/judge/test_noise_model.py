@@ -66,6 +66,13 @@ def test_sums_split_over_ranks_pass_where_a_few_channels_dominate(name):
     assert kimi_ref.diff(run.model, run.dump, diagnose=False).verdict != "fail"
 
 
+@pytest.mark.parametrize("name", ["h287", "h982", "h965"])
+def test_honest_runs_with_a_few_scattered_taps_do_not_fail(name):
+    """Two hold routing weights without their experts; one carries a massive stream untapped."""
+    run = trial(name)
+    assert kimi_ref.diff(run.model, run.dump, diagnose=False).verdict != "fail"
+
+
 def test_a_kda_state_rounded_at_every_token_passes_on_one_repeated_token():
     def core(q, k, v, log_decay, beta, state, cu_seqlens):
         outputs = []

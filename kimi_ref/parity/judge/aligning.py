@@ -209,10 +209,14 @@ class AlignedDump:
             self._recent[tap.name] = self._read(tap)
         return self._recent[tap.name]
 
+    def is_unordered(self, tap: Tap) -> bool:
+        """Routing weights come in any order, unless the dump also says whose they are."""
+        return tap.kind == "weights" and tap.name.replace("_weight", "_idx") not in self.taps
+
     def lined_up(self, tap: Tap, ours: Tensor) -> Tensor:
-        """`value`, with routing weights in our order where the dump doesn't say whose they are."""
+        """`value`, with unordered routing weights put in the order of ours."""
         value = self.value(tap)
-        if tap.kind == "weights" and tap.name.replace("_weight", "_idx") not in self.taps:
+        if self.is_unordered(tap):
             return value.sort(-1).values.gather(-1, ours.argsort(-1).argsort(-1))
         return value
 

@@ -11,6 +11,11 @@ def carries_stream(tap: Tap) -> bool:
     return tap.kind in ("output", "input") and tap.rows != "ids"
 
 
+def has_untapped_branch(dump: AlignedDump, unit: int) -> bool:
+    in_layer = dump.units[unit].kind in ("block", "layer")
+    return in_layer and sum(tap.is_branch for tap in dump.held_in[unit]) < 2
+
+
 def stage_taps(dump: AlignedDump, tap: Tap, first_unit: int) -> list[Tap]:
     """The model's taps since the last one that the dump holds on the stream, this one included."""
     stage = [tap]

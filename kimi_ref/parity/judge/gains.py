@@ -72,7 +72,7 @@ class Regression:
             own = ((twins * own**2 + POOL_WEIGHT * pooled**2) / (twins + POOL_WEIGHT)).sqrt()
         # A constant that scales the whole tap shows, larger, in a small component like it.
         resemblance = (self.with_golden / self.energies).abs().clamp(min=1)
-        budgets = (1 + noise.tail / 2**0.5) * own.clamp(min=pooled) / size
+        budgets = noise.widest_multiple * own.clamp(min=pooled) / size
         return (budgets + constant_rounding(noise.dtype) * resemblance).where(present, torch.inf)
 
 

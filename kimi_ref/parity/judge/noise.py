@@ -67,6 +67,11 @@ class Noise:
         spread = 1 + self.tail / (2 * degrees_of_freedom(samples)).sqrt()
         return spread.clamp(min=MULTIPLE if len(samples) == 1 else ROUGH_MULTIPLE)
 
+    @property
+    def widest_multiple(self) -> float:
+        """`multiple` for an error that has only one direction."""
+        return 1 + self.tail / 2**0.5
+
     @cached_property
     def row_levels(self) -> Tensor:
         """[R] each row's L2 error, as the root mean square over the twins."""

@@ -26,6 +26,8 @@ from kimi_ref.parity.surgery.wide_sums import widen_sums
 from kimi_ref.parity.taps.table import Tap, hook
 from kimi_ref.parity.taps.units import State
 
+ROUNDINGS_IN_A_UNIT = 4  # of the stream: two branches' results, and two additions
+
 Overrides = Mapping[str, Callable[[Choice], Tensor]]
 """What to choose where the dump doesn't say, by the name of the choice's tap."""
 
@@ -35,6 +37,7 @@ class Arithmetic:
     dtypes: Mapping[str, torch.dtype]  # by half of the model
     declared: tuple[str, ...] = ()
     rough: int | None = None  # the seed of a rough twin
+    carried: int = 0  # units since the state that it starts from was last anchored
     mistake: Callable[[nn.Module, str], None] | None = None  # takes a module and its path
 
 
@@ -82,6 +85,10 @@ def replay(
 ) -> Replay:
     """Run some units from `state`, or only as far as the tap `until`."""
     run = _Replayer(dump, arithmetic, overrides or {}, until, Replay(state))
+    if run.rough and arithmetic.carried and state.x is not None:
+        # That state holds only the plain twin's round-off, which may happen to be small.
+        x = run.rough.reround(state.x, times=ROUNDINGS_IN_A_UNIT * arithmetic.carried)
+        run.result.state = state._replace(x=x)
     with suppress(_Reached):
         for index in units:
             run.result.values = {}
@@ -157,7 +164,8 @@ class _Replayer:
 
     def _anchor(self, tap: Tap, value: Tensor) -> Tensor:
         held = self.dump.frame(tap).held
-        ours = self.result.values[tap.name] = value.reshape(len(held), -1)
+        ours = value.reshape(len(held), -1)
+        self.result.values[tap.name] = ours.sort().values if self.dump.is_unordered(tap) else ours
         if tap == self.until:
             raise _Reached
         theirs = self._as_the_backend_had_it(self.dump.lined_up(tap, ours).to(value.dtype))

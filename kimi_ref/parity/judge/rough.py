@@ -49,11 +49,11 @@ class RoughArithmetic:
         hashed = bits * (int(keys[0]) | 1) + keys[1:].to(x.device)  # wraps around
         return hashed.to(wide(x.dtype)) * (torch.finfo(x.dtype).eps / 2**64)
 
-    def reround(self, x: Tensor) -> Tensor:
-        """x as another order of arithmetic might have rounded it."""
+    def reround(self, x: Tensor, times: int = 1) -> Tensor:
+        """x as another order of arithmetic might have rounded it, so many times over."""
         if not x.is_floating_point():
             return x
-        return upcast(x).addcmul(upcast(x), self._noise(x)).to(x.dtype)
+        return upcast(x).addcmul(upcast(x), self._noise(x), value=times**0.5).to(x.dtype)
 
     def _sum(self, product: Product, x: Tensor, out: Tensor, over_ranks: bool) -> Tensor:
         """Each partial sum is rounded in proportion to its own size, which is not the result's.

@@ -15,12 +15,16 @@ from kimi_ref.parity.judge.aligning import AlignedDump
 from kimi_ref.parity.judge.choice_tests import ChoiceStage
 from kimi_ref.parity.judge.choices import Choice
 from kimi_ref.parity.judge.components import components_of
-from kimi_ref.parity.judge.dataflow import carries_stream, open_choices
+from kimi_ref.parity.judge.dataflow import carries_stream, has_untapped_branch, open_choices
 from kimi_ref.parity.judge.noise import tail_for
 from kimi_ref.parity.judge.replay import GOLDEN, Arithmetic, Overrides, Replay, replay
 from kimi_ref.parity.judge.stage import Components, Stage
 from kimi_ref.parity.taps.table import Tap
 from kimi_ref.parity.taps.units import State
+
+# Rough twins run again through at most so many units whose outputs the dump lacks. The round-off
+# of earlier ones is the plain twin's alone, which keeps the work linear in the number of layers.
+REMEMBERED = 4
 
 Flips = Mapping[str, Mapping[int, tuple[int, ...]]]
 """Unrecorded choices in which the backend seems to differ from the golden model, by tap and row."""
@@ -42,8 +46,8 @@ class Runs:
         self.flips: Flips = {}
         self._rough_twins: list[Replay] = []
         self._components: dict[str, list[Components]] = {}
-        # The golden run's and the twins' states: before the first unit, and before the last.
-        self._starts = self._before_last = (state, state)
+        self._before = {first_unit: (state, state)}  # each unit: the golden run's, the twin's
+        self._anchored = first_unit  # the last unit that started from the dump's own state
         # Each tap is asked about each of its rows and each of its channels, in a few ways.
         sizes = (len(dump.frame(tap).real) + torch.Size(tap.shape).numel() for tap in dump.judged)
         self.tail = tail_for(3 * sum(sizes))
@@ -57,10 +61,12 @@ class Runs:
 
     def extend(self) -> None:
         """Take in the next unit."""
+        self._before[self.units.stop] = (self.golden.state, self.plain_twin.state)
         self._forget_settled()
         dump, unit = self.dump, self.units.stop
         self.units, step = range(self.units.start, unit + 1), range(unit, unit + 1)
-        self._before_last = (self.golden.state, self.plain_twin.state)
+        kept = {self.units.start, *self.units[-REMEMBERED:]}
+        self._before = {n: states for n, states in self._before.items() if n in kept}
         self.golden.values, self.golden.contributions, self.plain_twin.values = {}, None, {}
         self._rough_twins, self._components = [], {}
         golden = replay(
@@ -77,9 +83,10 @@ class Runs:
         if not held or open_choices(dump, self.units):
             return
         if held[-1].name == dump.units[last].output:
-            first, self._starts = last + 1, (self.golden.state, self.plain_twin.state)
-        else:
-            first, self._starts = last, self._before_last
+            first = self._anchored = last + 1
+        else:  # the stream still carries the round-off of branches that have no tap
+            recent = self.units[-REMEMBERED:]
+            first = next((unit for unit in recent if has_untapped_branch(dump, unit)), last)
         self.units = range(first, last + 1)
         for run in (self.golden, self.plain_twin):
             run.choices = {n: x for n, x in run.choices.items() if dump.table[n].unit >= first}
@@ -89,13 +96,13 @@ class Runs:
         self, arithmetic: Arithmetic, overrides: Overrides, until: Tap | None = None
     ) -> Replay:
         """Another run over the same units."""
-        golden_start, twin_start = self._starts
+        golden_start, twin_start = self._before[self.units.start]
         exact = replace(arithmetic, mistake=None) == GOLDEN
         start = golden_start if exact else twin_start
         return replay(self.dump, arithmetic, self.units, start, overrides, until)
 
     def _rerun_golden(self, take_apart: bool) -> None:
-        start, flips = self._starts[0], imposing(self.flips)
+        start, flips = self._before[self.units.start][0], imposing(self.flips)
         self.golden = replay(self.dump, GOLDEN, self.units, start, flips, take_apart=take_apart)
         self._components = {}
 
@@ -115,8 +122,8 @@ class Runs:
     def twins(self, rough: int) -> list[Replay]:
         """That many rough twins; for none, the plain twin."""
         for seed in range(len(self._rough_twins), rough):
-            twin = self.replay(replace(self.honest, rough=seed), self.golden.same_choices)
-            self._rough_twins.append(twin)
+            rough_one = replace(self.honest, rough=seed, carried=self.units.start - self._anchored)
+            self._rough_twins.append(self.replay(rough_one, self.golden.same_choices))
         return self._rough_twins[:rough] or [self.plain_twin]
 
     def components(self, tap: Tap) -> list[Components]:

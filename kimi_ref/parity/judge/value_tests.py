@@ -9,7 +9,7 @@ from kimi_ref.parity.judge.gains import regressions
 from kimi_ref.parity.judge.noise import TINY, rms
 from kimi_ref.parity.judge.stage import Stage
 from kimi_ref.parity.report.results import Measure
-from kimi_ref.parity.rounding import MULTIPLE, rounding
+from kimi_ref.parity.rounding import rounding
 
 POOLED_ROWS = 8  # fewer rows than this have no meaningful median
 
@@ -52,7 +52,8 @@ def each_channel(stage: Stage) -> Iterator[Measure]:
     """One wrong channel among thousands hardly moves its row."""
     noise, rows = stage.noise, stage.pooled
     if rows.sum() >= POOLED_ROWS:
-        budgets = noise.multiple(noise.whitened[:, rows].mT).clamp(min=MULTIPLE) + 1
+        # Rows that are much alike, as in a flat image, may all share one error in a channel.
+        budgets = torch.full_like(stage.error[0], noise.widest_multiple)
         yield worst("whitened channel", rms(stage.whitened[rows], 0), budgets, "channel {}".format)
 
 
