@@ -69,7 +69,7 @@ def judged_part(dump: AlignedDump, results: Sequence[TapResult]) -> str | None:
     if all(map(all, by_unit.values())) and dump.part.whole:
         return None
     phrases: list[str] = []
-    for _, group in groupby(by_unit, key=lambda n: dump.units[n].kind):
+    for _, group in groupby(sorted(by_unit), key=lambda n: dump.units[n].kind):
         units = [n for n in group if any(by_unit[n])]
         phrases += _in_words(dump.units[n] for n in units if all(by_unit[n]))
         partly = _in_words(dump.units[n] for n in units if not all(by_unit[n]))
