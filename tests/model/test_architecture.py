@@ -15,7 +15,7 @@ PACKAGE = Path(kimi_ref.__file__).parent
 # Each part may import those on earlier lines.
 LEVELS = [
     {"errors"},
-    {"config", "files", "limits", "progress"},
+    {"config", "files", "interpreter", "limits", "progress"},
     {"common", "presets", "settings"},
     {"fast"},
     {"text", "vision"},
