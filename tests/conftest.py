@@ -44,6 +44,15 @@ def recordings():
 
 
 @pytest.fixture(scope="session")
+def engines_python():
+    """The interpreter of the environment with vLLM, SGLang and Triton."""
+    python = Path(__file__).parents[1] / ".venv-engines/bin/python"
+    if not python.exists():
+        pytest.skip("the engines are absent; run scripts/setup-engines")
+    return python
+
+
+@pytest.fixture(scope="session")
 def released():
     """Released configs, tensor tables and real K3 bytes: other people's data, kept outside."""
     folder = Path(

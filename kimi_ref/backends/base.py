@@ -1,7 +1,7 @@
 """The interface behind which every backend runs."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import ClassVar
@@ -37,6 +37,9 @@ class Capabilities:
     max_patches: int | None = None
     positions: bool = False  # takes `position_ids`
     packing: bool = False  # takes sequences packed into one row, with `cu_seqlens`
+    traffic: bool = False  # serves requests, and is given `Traffic` in place of shapes
+    drafts: bool = False  # has n-gram speculation
+    prefix_block: int = 64  # the shortest prefix that it takes from its cache
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,6 +47,10 @@ class Options:
     precision: str | None = None  # to run in, where the backend can choose
     names: Mapping[str, str] = field(default_factory=dict)  # a foreign graph's name -> ours
     corrections: tuple[str, ...] = ()  # the deviations that the backend is to repair
+    # Only for a backend that `serves`:
+    python: str | None = None  # the interpreter of the engine's environment, if not ours
+    ranks: int = 1  # tensor-parallel
+    time_limit: float | None = None  # in seconds, for loading and for each run
 
 
 class Backend(ABC):
@@ -55,6 +62,7 @@ class Backend(ABC):
     suffixes: ClassVar[tuple[str, ...]] = ()  # of the artifact files that it runs
     releases: ClassVar[tuple[str, ...]] = ()  # that it implements; empty for any
     deviations: ClassVar[tuple[Deviation, ...]] = ()
+    serves: ClassVar[bool] = False  # runs a serving engine, maybe in another environment
 
     capabilities: Capabilities
     # Passed on to `diff`: what the backend does on purpose. Never a tolerance.
@@ -79,6 +87,21 @@ class Backend(ABC):
     def weights(self) -> Mapping[str, Tensor] | None:
         """The artifact's own weights by their released names, if they can be read back."""
         return None
+
+    def version(self) -> str | None:
+        """Only where it is not that of the first of `packages` in this environment."""
+        return None
+
+    def stand_ins(self) -> Iterable[str]:
+        """The backend's ops that other code replaced in the runs so far."""
+        return ()
+
+    def notes(self) -> Iterable[str]:
+        """What a reader of the verdict should know about the runs so far."""
+        return ()
+
+    def close(self) -> None:  # noqa: B027
+        """Release processes and files. `check` closes the backends that it opens."""
 
     @classmethod
     def write_checkpoint(cls, model: Kimi, folder: Path) -> None:

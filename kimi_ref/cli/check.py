@@ -15,7 +15,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "artifact",
         metavar="ARTIFACT",
         help="a .pt2 (loading one can run code), .onnx, .xml, .pte or .gguf file, a folder of "
-        "them, or a backend: transformers, pt2, onnx, openvino, executorch, mlx, mlx-lm, llamacpp",
+        "them, or a backend: transformers, pt2, onnx, openvino, executorch, mlx, mlx-lm, llamacpp, "
+        "vllm, sglang",
     )
     add = parser.add_argument
     add("--backend", metavar="NAME", help="what runs the artifact, where its suffix does not say")
@@ -33,6 +34,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=[],
         metavar="NAME",
         help="repair or declare one of the backend's known deviations, or `all`",
+    )
+    add("--python", metavar="PATH", help="the interpreter of a serving engine's environment")
+    add("--ranks", type=int, default=1, metavar="N", help="a serving engine's tensor parallelism")
+    add(
+        "--time-limit",
+        type=float,
+        metavar="SECONDS",
+        help="for a serving engine to load, and for each of its runs (600)",
     )
     add("--names", type=Path, metavar="JSON", help="a foreign graph's names -> ours")
     add("--examples", type=int, metavar="N", help="shapes to draw after the standard ones (8)")
@@ -78,6 +87,9 @@ def run(args: argparse.Namespace) -> int:
             inputs=args.inputs,
             shrink=not args.no_shrink,
             out=args.out or (None if args.inputs else FAILURES),
+            python=args.python,
+            ranks=args.ranks,
+            time_limit=args.time_limit,
         )
     emit(args, result, result.to_dict())
     return EXIT_STATUS[result.verdict]

@@ -21,6 +21,11 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         metavar="DIR",
         help="where an artifact's failing inputs are saved (default: a temporary folder)",
     )
+    group.addoption(
+        "--kimi-python",
+        metavar="PATH",
+        help="the interpreter of the environment that holds vLLM or SGLang",
+    )
 
 
 def pytest_configure(config: pytest.Config) -> None:

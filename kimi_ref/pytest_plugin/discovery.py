@@ -28,7 +28,7 @@ _KINDS: dict[str, dict[str, Any]] = {
     | {"layers": str, "only": str, "images": list, "weights": str},
     "artifact": _SHARED
     | {"precision": str, "names": str | dict, "backend": str, "correct": str | list}
-    | {"examples": int, "seed": int},
+    | {"examples": int, "seed": int, "python": str, "ranks": int, "time_limit": int | float},
 }
 _LATER_SHARD = re.compile(r"-(?!00001)\d{5}-of-\d{5}\.gguf$")
 _SIDE_FILES = (".json", ".bin", ".data", ".onnx_data", ".ptd", ".md", ".txt")

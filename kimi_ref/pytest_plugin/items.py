@@ -11,7 +11,7 @@ from typing import Any
 
 import pytest
 
-from kimi_ref.backends import CheckResult, check
+from kimi_ref.backends import CheckResult, check, get_backend
 from kimi_ref.backends.checking.reproduction import FAILURES
 from kimi_ref.errors import InputError
 from kimi_ref.model import Kimi
@@ -43,11 +43,17 @@ def _judge_dump(model: Kimi, root: Path, path: Path, options: dict[str, Any]) ->
     return report
 
 
-def judge(root: Path, subject: Subject, failures: Path) -> tuple[Report | CheckResult, Exercise]:
+def judge(
+    root: Path, subject: Subject, failures: Path, python: str | None = None
+) -> tuple[Report | CheckResult, Exercise]:
     options = dict(subject.options)
     for key in ("names", "weights"):
         if isinstance(options.get(key), str) and options[key] not in ENGINES:
             options[key] = root / options[key]
+    if "python" in options:
+        options["python"] = root / options["python"]
+    if python and "backend" in options and get_backend(options["backend"]).serves:
+        options["python"] = python
     if "images" in options:
         options["images"] = [root / str(image) for image in options["images"]]
     settings = options.pop("settings", {})
@@ -72,7 +78,8 @@ class ParityItem(pytest.Item):
 
     def runtest(self) -> None:
         try:
-            result, shown = judge(self.root, self.subject, self.failures)
+            python = self.config.getoption("kimi_python")
+            result, shown = judge(self.root, self.subject, self.failures, python)
             lists = {"modules": sorted(shown.modules), "mechanisms": sorted(shown.mechanisms)}
             self.user_properties.append((EXERCISE, {"root": str(self.root)} | lists))
             text, passed = str(result), result.verdict == "pass"

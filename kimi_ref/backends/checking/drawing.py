@@ -3,12 +3,15 @@
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
+from typing import Any, TypeVar
 
 import hypothesis
 from hypothesis import strategies as st
 
 from kimi_ref.backends.base import Capabilities
+from kimi_ref.backends.checking import drawing_traffic
 from kimi_ref.backends.checking.shapes import Grid, Shape
+from kimi_ref.backends.checking.traffic import Traffic
 from kimi_ref.config import Config, VisionConfig
 from kimi_ref.parity.taps.idle import KERNEL_CHUNK, rotates
 from kimi_ref.parity.taps.probing import probing_inputs
@@ -16,6 +19,8 @@ from kimi_ref.weights.config.write import context_length
 
 # Caches and position tables up to these sizes are also tried exactly full.
 FILLED_TOKENS, FILLED_PATCHES = 512, 4096
+
+Sized = TypeVar("Sized", bound=Shape | Traffic)
 
 
 def standard_shapes(config: Config, able: Capabilities, seed: int = 0) -> list[Shape]:
@@ -77,9 +82,11 @@ def shapes(config: Config, able: Capabilities) -> st.SearchStrategy[Shape]:
     return drawn.map(lambda shape: shape.within(able, config))
 
 
-def drawn_shapes(config: Config, able: Capabilities, count: int, seed: int) -> list[Shape]:
+def drawn_shapes(
+    config: Config, able: Capabilities, count: int, seed: int
+) -> list[Shape | Traffic]:
     """Spread over many draws, since Hypothesis starts small and repeats itself."""
-    drawn: dict[str, Shape] = {}
+    drawn: dict[str, Shape | Traffic] = {}
 
     @hypothesis.seed(seed)
     @hypothesis.settings(
@@ -90,8 +97,8 @@ def drawn_shapes(config: Config, able: Capabilities, count: int, seed: int) -> l
         suppress_health_check=list(hypothesis.HealthCheck),
         verbosity=hypothesis.Verbosity.quiet,
     )
-    @hypothesis.given(shapes(config, able))
-    def collect(shape: Shape) -> None:
+    @hypothesis.given((drawing_traffic.traffics if able.traffic else shapes)(config, able))
+    def collect(shape: Shape | Traffic) -> None:
         drawn.setdefault(str(shape), shape)
 
     if not count:
@@ -148,17 +155,21 @@ def _sizes(shape: Shape, config: Config) -> list[tuple[int, Callable[[int], Shap
     ]
 
 
-def smallest(shape: Shape, fails: Callable[[Shape], bool], config: Config) -> Shape:
+def smallest(shape: Sized, fails: Callable[[Sized], bool], config: Config) -> Sized:
     """Drop features and bisect sizes until nothing more can go.
 
     Hypothesis shrinks only what it drew itself, and takes hundreds of runs where this takes tens.
     """
+    without_one: Callable[[Any], Iterator[Any]] = _without_one
+    sizes: Callable[[Any], list[tuple[int, Any]]] = partial(_sizes, config=config)
+    if isinstance(shape, Traffic):
+        without_one, sizes = drawing_traffic.without_one, drawing_traffic.sizes
     while True:
         before = shape
-        while fewer := next((s for s in _without_one(shape) if s != shape and fails(s)), None):
+        while fewer := next((s for s in without_one(shape) if s != shape and fails(s)), None):
             shape = fewer
-        for n in range(len(_sizes(shape, config))):
-            (failing, resized), passing = _sizes(shape, config)[n], 0
+        for n in range(len(sizes(shape))):
+            (failing, resized), passing = sizes(shape)[n], 0
             while failing - passing > 1:
                 size = passing + 1 if passing < 2 else (passing + failing) // 2
                 if fails(resized(size)):

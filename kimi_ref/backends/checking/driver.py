@@ -1,16 +1,20 @@
 """`check`: run a backend on many shapes, judge each run, and shrink what fails."""
 
 import os
+import shutil
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import closing, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from kimi_ref.backends.base import Backend, Options
 from kimi_ref.backends.checking.drawing import drawn_shapes, standard_shapes
+from kimi_ref.backends.checking.drawing_traffic import standard_traffic
 from kimi_ref.backends.checking.reproduction import replay_command, runnable_inputs, save_failure
 from kimi_ref.backends.checking.results import CheckResult, Run
 from kimi_ref.backends.checking.shapes import Shape
+from kimi_ref.backends.checking.traffic import Traffic
 from kimi_ref.backends.checking.trials import Trials
 from kimi_ref.backends.registry import installed_version, open_backend, resolve
 from kimi_ref.errors import InputError
@@ -19,7 +23,6 @@ from kimi_ref.model import Kimi
 from kimi_ref.parity.dtypes import dtype_name, parse_dtype
 from kimi_ref.parity.judge.declarations import checked_declarations
 from kimi_ref.parity.report.terminal import grouped
-from kimi_ref.progress import progress
 from kimi_ref.weights.loading.loader import require_golden
 
 EXAMPLES = 8
@@ -56,10 +59,22 @@ def _name_map(names: Any) -> dict[str, str]:
     return dict(table)
 
 
-def _shapes(backend: Backend, cases: Iterable[Shape] | None, count: int, seed: int) -> list[Shape]:
+def _interpreter(python: str | os.PathLike[str] | None) -> str | None:
+    """Absolute, for replays, but with its links kept: they are what makes it an environment's."""
+    if python is None:
+        return None
+    if (found := shutil.which(python)) is None:
+        raise InputError(f"python: {python} is no program; expected one like .venv/bin/python")
+    return str(Path(found).absolute())
+
+
+def _shapes(
+    backend: Backend, cases: Iterable[Shape | Traffic] | None, count: int, seed: int
+) -> list[Shape | Traffic]:
+    shapes: list[Shape | Traffic]
     config, able = backend.model.config, backend.capabilities
     if cases is None:
-        shapes = standard_shapes(config, able, seed)
+        shapes = [*(standard_traffic if able.traffic else standard_shapes)(config, able, seed)]
     else:
         for shape in (shapes := list(cases)):
             runnable_inputs(backend, shape.inputs(config))
@@ -79,10 +94,13 @@ def check(
     names: Mapping[str, str] | str | os.PathLike[str] | None = None,
     examples: int | None = None,
     seed: int = 0,
-    cases: Iterable[Shape] | None = None,
+    cases: Iterable[Shape | Traffic] | None = None,
     inputs: Any = None,
     shrink: bool = True,
     out: str | os.PathLike[str] | None = None,
+    python: str | os.PathLike[str] | None = None,
+    ranks: int = 1,
+    time_limit: float | None = None,
 ) -> CheckResult:
     """Run a backend or an artifact on many shapes, and judge each run against the golden model.
 
@@ -99,6 +117,9 @@ def check(
         inputs: a dump, or a mapping, whose inputs alone are run.
         shrink: look for the smallest shape that shows each failure.
         out: a folder in which to save each failure as a dump.
+        python: the interpreter of the environment that holds a serving engine, if not this one.
+        ranks: how many tensor-parallel ranks a serving engine runs.
+        time_limit: the seconds that a serving engine has to load, and for each run (600).
     """
     require_golden(model)
     if inputs is not None and (cases is not None or examples):
@@ -111,29 +132,40 @@ def check(
         raise InputError(f"seed: expected a number that is not negative, got {seed}")
     if out is not None and Path(out).is_file():
         raise InputError(f"{out}: a file is in the way of the folder for failures")
+    if ranks < 1:
+        raise InputError(f"ranks: expected 1 or more, got {ranks}")
+    if time_limit is not None and not time_limit > 0:
+        raise InputError(f"time limit: expected a positive number of seconds, got {time_limit}")
     declared = checked_declarations(declare)
     options = Options(
         precision=None if precision is None else dtype_name(parse_dtype(precision)),
         names=_name_map(names),
         corrections=(correct,) if isinstance(correct, str) else tuple(correct),
+        python=_interpreter(python),
+        ranks=ranks,
+        time_limit=time_limit,
     )
     if not isinstance(target, Backend):
         name, artifact = resolve(target, backend)
         runner = open_backend(name, model, artifact, options)
     elif backend or options.corrections or options.names:
         raise InputError("backend, correct and names: cannot apply to a backend that is open")
+    elif python or ranks > 1 or time_limit:
+        raise InputError("python, ranks and time limit: cannot apply to a backend that is open")
     elif (runner := target).model is not model:
         raise InputError(f"model: is not the one that {target.name} was opened with")
 
-    trials = Trials(runner, options.precision, declared)
-    if inputs is None:
-        shapes = _shapes(runner, cases, examples, seed)
-        runs = [trials.run(shape) for shape in progress(shapes, "checking")]
-    else:
-        runs = [trials.run_inputs(runnable_inputs(runner, inputs))]
-    failures = trials.failures(runs, shrink)
+    with nullcontext() if runner is target else closing(runner):
+        trials = Trials(runner, options.precision, declared)
+        if inputs is None:
+            runs = trials.run_all(_shapes(runner, cases, examples, seed))
+        else:
+            runs = [trials.run_inputs(runnable_inputs(runner, inputs))]
+        failures = trials.failures(runs, shrink)
 
     notes = [*_notes(runs), *(f"corrected or declared: {name}" for name in options.corrections)]
+    notes += runner.notes()
+    notes += ["nothing was run after the time limit was passed"] if trials.hung else []
     if out is not None:
         try:
             for n, run in enumerate(failures):
@@ -144,10 +176,11 @@ def check(
             notes.append(f"a failure was not saved: {error}")
     return CheckResult(
         backend=runner.name,
-        version=installed_version(runner.packages[0]) if runner.packages else None,
+        version=runner.version() or next(map(installed_version, runner.packages), None),
         artifact=runner.artifact,
         runs=tuple(runs),
         failures=tuple(failures),
         part=_part(model, runs),
         notes=tuple(notes),
+        stand_ins=tuple(runner.stand_ins()),
     )

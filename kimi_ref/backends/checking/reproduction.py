@@ -12,6 +12,8 @@ import torch
 from torch import Tensor
 
 from kimi_ref.backends.base import Backend, Capabilities
+from kimi_ref.backends.serving.jobs import checked_workload
+from kimi_ref.backends.serving.workload import workload_names
 from kimi_ref.errors import InputError
 from kimi_ref.files import staged
 from kimi_ref.model import Kimi
@@ -69,6 +71,9 @@ def replay_command(backend: Backend, declare: Sequence[str], dump: Path) -> str 
     words += [f"--precision={options.precision}"] if options.precision else []
     words += [f"--declare={name}" for name in declare]
     words += [f"--correct={name}" for name in options.corrections]
+    words += [f"--python={options.python}"] if options.python else []
+    words += [f"--ranks={options.ranks}"] if options.ranks > 1 else []
+    words += [f"--time-limit={options.time_limit:g}"] if options.time_limit else []
     if options.names:
         with staged(names := dump.with_suffix(".names.json")) as scratch:
             scratch.write_text(json.dumps(dict(options.names), indent=2) + "\n")
@@ -101,6 +106,10 @@ def _unsupported(case: Case, able: Capabilities) -> Iterator[str]:
 def runnable_inputs(backend: Backend, given: Any) -> dict[str, Tensor]:
     """A dump's inputs as backends take them. What one never claimed to take is not its failure."""
     model, dump = backend.model, open_dump(given)
+    if asked := workload_names(dump):
+        if not backend.capabilities.traffic:
+            raise InputError(f"{dump.where}: {backend.name} does not take serving traffic")
+        return checked_workload(backend, {name: dump[name] for name in asked}).tensors()
     names = input_names(dump)
     names.pop("logit_positions", None)  # the backend's own choice
     if "input_ids" in names:

@@ -1,11 +1,12 @@
 """What `check` returns."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from kimi_ref.backends.checking.shapes import Shape
+from kimi_ref.backends.checking.traffic import Traffic
 from kimi_ref.parity.report import Report
 from kimi_ref.parity.report.results import Verdict
 from kimi_ref.parity.report.terminal import MARKS, printable, render
@@ -18,7 +19,7 @@ FORMAT_VERSION = 1
 class Run:
     """One input, run and judged."""
 
-    shape: Shape | None  # None if the inputs were given
+    shape: Shape | Traffic | None  # None if the inputs were given
     report: Report | None = None  # of the taps that could be judged
     error: str | None = None  # what the backend raised
     malformed: dict[str, str] = field(default_factory=dict)  # tap -> how its shape or type is off
@@ -44,7 +45,7 @@ class Run:
 
     def to_dict(self) -> dict[str, Any]:
         return {
-            "shape": self.shape and vars(self.shape),
+            "shape": self.shape and asdict(self.shape),
             "verdict": self.verdict,
             "problems": self.problems,
             "dump": self.dump and str(self.dump),
@@ -62,6 +63,7 @@ class CheckResult:
     failures: tuple[Run, ...] = ()  # the smallest input for each different way of failing
     part: str | None = None  # what was judged, if no run reached the whole model
     notes: tuple[str, ...] = ()
+    stand_ins: tuple[str, ...] = ()  # the backend's ops that were replaced, and so not judged
 
     @property
     def verdict(self) -> Verdict:
@@ -115,6 +117,7 @@ class CheckResult:
             "part": self.part,
             "idle": self.idle,
             "notes": list(self.notes),
+            "stand_ins": list(self.stand_ins),
             "failures": [run.to_dict() for run in self.failures],
             "runs": [run.to_dict() for run in self.runs],
         }
@@ -133,6 +136,9 @@ class CheckResult:
     def _lines(self) -> Iterator[str]:
         yield self._headline()
         yield from (f"  Note: {note}" for note in self.notes)
+        if self.stand_ins:
+            yield "  Stood in for, and so not judged:"
+            yield from (f"    {op}" for op in self.stand_ins)
         if self.verdict == "pass" and self.idle:
             yield f"  Left idle: {'; '.join(self.idle)}"
         yield from ("", f"{'':8}{'used':>8}  input")

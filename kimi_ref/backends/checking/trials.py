@@ -12,6 +12,8 @@ from kimi_ref.backends.base import Backend
 from kimi_ref.backends.checking.drawing import smallest
 from kimi_ref.backends.checking.results import Run
 from kimi_ref.backends.checking.shapes import Shape
+from kimi_ref.backends.checking.traffic import Traffic
+from kimi_ref.backends.serving.workload import workload_names
 from kimi_ref.errors import InputError
 from kimi_ref.parity.diff import diff
 from kimi_ref.parity.dumps import MalformedTensor
@@ -55,21 +57,25 @@ class Trials:
         if (weights := backend.weights()) is not None:  # once, where `diff` would at every run
             self.model, compared = compare_weights(self.model, weights)
             self.weights = tuple(result._asdict() for result in compared)
-        self.runs: dict[Shape | None, Run] = {}
-        self.failing: dict[Shape | None, Dumped] = {}
+        self.runs: dict[Shape | Traffic | None, Run] = {}
+        self.failing: dict[Shape | Traffic | None, Dumped] = {}
+        self.hung = False  # each further run might cost the whole time limit
 
-    def run(self, shape: Shape) -> Run:
+    def run(self, shape: Shape | Traffic) -> Run:
         return self.runs.get(shape) or self.run_inputs(shape.inputs(self.config), shape)
 
-    def run_inputs(self, inputs: Dumped, shape: Shape | None = None) -> Run:
+    def run_inputs(self, inputs: Dumped, shape: Shape | Traffic | None = None) -> Run:
         try:
             with torch.no_grad():
                 taps = self.backend.run({name: x.clone() for name, x in inputs.items()})
+            if self.backend.serves:  # its trace lays the inputs out in its own way
+                inputs = {name: inputs[name] for name in workload_names(inputs)}
             dumped = inputs | {name: torch.as_tensor(x).clone() for name, x in taps.items()}
         except InputError:
             raise
         except Exception as error:  # each runtime has its own kinds
             cause = " ".join(f"{type(error).__name__}: {error}".split())[:500]
+            self.hung |= isinstance(error, TimeoutError)
             run, dumped = Run(shape=shape, error=cause), inputs
         else:
             run = self._judge(shape, dumped, diagnose=False)
@@ -84,9 +90,10 @@ class Trials:
         )
         return replace(report, weights=self.weights)
 
-    def _judge(self, shape: Shape | None, dumped: Dumped, diagnose: bool) -> Run:
+    def _judge(self, shape: Shape | Traffic | None, dumped: Dumped, diagnose: bool) -> Run:
         """An output that `diff` refuses is a failure, and must not hide what the others show."""
-        left, malformed = dict(dumped), dict[str, str]()
+        asked, malformed = workload_names(dumped), dict[str, str]()
+        left = {name: value for name, value in dumped.items() if name not in asked}
         while outputs := left.keys() - INPUTS.keys():
             try:
                 return Run(shape=shape, report=self._diff(left, diagnose), malformed=malformed)
@@ -102,14 +109,17 @@ class Trials:
         return Run(shape=shape, malformed=malformed, error=None if malformed else "no output")
 
     def _size(self, run: Run) -> int:
-        return run.shape.batch * run.shape.length(self.config) if run.shape else 0
+        rows = run.shape.batch if isinstance(run.shape, Shape) else 1
+        return rows * run.shape.length(self.config) if run.shape else 0
 
     def _shrunk(self, symptom: Symptom, run: Run) -> Run:
-        if run.shape is None:
-            return run
-        return self.run(
-            smallest(run.shape, lambda shape: symptom in _symptoms(self.run(shape)), self.config)
-        )
+        def fails(shape: Shape | Traffic) -> bool:
+            return not self.hung and symptom in _symptoms(self.run(shape))
+
+        return self.run(smallest(run.shape, fails, self.config)) if run.shape else run
+
+    def run_all(self, shapes: list[Shape | Traffic]) -> list[Run]:
+        return [self.run(shape) for shape in progress(shapes, "checking") if not self.hung]
 
     def failures(self, runs: list[Run], shrink: bool) -> list[Run]:
         """One diagnosed run for each symptom among `runs`."""
