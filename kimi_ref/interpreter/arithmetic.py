@@ -71,7 +71,7 @@ def fused_multiply_add(x: np.ndarray, y: np.ndarray, z: np.ndarray) -> np.ndarra
     return x.astype(np.float64) * y + z  # the product of two float32 is exact in float64
 
 
-class Builder(stock.InterpreterBuilder):
+class Arithmetic(stock.InterpreterBuilder):
     """Triton's front end calls one method for each instruction. These replace the faulty ones."""
 
     tf32 = False
@@ -90,7 +90,13 @@ class Builder(stock.InterpreterBuilder):
         return super().create_fp_to_fp(src, dst_type, rounding_mode)
 
     def binary_op(self, lhs: Handle, rhs: Handle, op: Callable[..., np.ndarray]) -> Handle:
-        return elementwise(op, lhs, rhs)
+        if lhs.dtype.name in STORED_AS_BITS:
+            return elementwise(op, lhs, rhs)
+        result = op(lhs.data, rhs.data)
+        return Handle(result, tl.int1 if result.dtype.kind == "b" else lhs.dtype)
+
+    def create_expand_dims(self, arg: Handle, axis: int) -> Handle:
+        return Handle(arg.data[(slice(None),) * axis + (None,)], arg.dtype)
 
     def unary_op(self, arg: Handle, op: Callable[..., np.ndarray]) -> Handle:
         return elementwise(op, arg)
