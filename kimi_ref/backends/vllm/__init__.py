@@ -1,0 +1,1 @@
+"""vLLM. `backend` runs here, and the rest in the engine's Python."""
