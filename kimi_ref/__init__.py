@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from kimi_ref.media import preprocess
     from kimi_ref.parity.diff import diff
     from kimi_ref.parity.dumps.recorder import record
+    from kimi_ref.parity.dumps.traffic import Segment
     from kimi_ref.parity.mistakes import MISTAKES, plant
     from kimi_ref.parity.port_weights import compare_weights
     from kimi_ref.parity.port_weights.conversion import compare
@@ -25,6 +26,7 @@ __all__ = [
     "MISTAKES",
     "InputError",
     "Report",
+    "Segment",
     "check",
     "compare",
     "compare_weights",
@@ -44,6 +46,7 @@ __all__ = [
 _HOMES = {
     "MISTAKES": "parity.mistakes",
     "Report": "parity.report",
+    "Segment": "parity.dumps.traffic",
     "check": "backends",
     "compare": "parity.port_weights.conversion",
     "compare_weights": "parity.port_weights",

@@ -11,7 +11,7 @@ import kimi_ref
 from benchmarks.detection.ports import honest_port
 from kimi_ref.model import Kimi
 from kimi_ref.parity.mistakes import MISTAKES, plant
-from kimi_ref.parity.taps.probing import probing_inputs
+from kimi_ref.parity.taps.probing import probing_inputs, traffic_inputs
 from kimi_ref.parity.taps.table import tap_table
 from kimi_ref.presets import RELEASES, get_preset
 from kimi_ref.settings import replace_field
@@ -57,6 +57,8 @@ def mistakes_of(name: str) -> list[str]:
 
 def _inputs(model: Kimi, seed: int, needs: str | None) -> Dump:
     """The probing set; or its first prompt alone; or that, packed or padded before decoding."""
+    if needs == "traffic":
+        return traffic_inputs(model.config, seed)
     inputs = probing_inputs(model.config, seed)
     if needs == "padding":
         inputs["attention_mask"] = inputs["attention_mask"].flip(1).roll(-3, 1)

@@ -154,3 +154,15 @@ def test_a_recording_of_generate_is_judged(release, tmp_path):
     unknown = recorded.keys() - {tap.tap for tap in report.taps} - INPUTS.keys() - ALIASES.keys()
     assert all(name.endswith("rotary_emb") for name in unknown)
     assert not any("cache" in line for line in report.idle)
+
+
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+def test_its_own_speculative_decoding_passes(precision):
+    golden = kimi_ref.load("kimi-k2-tiny")
+    port = to_transformers(golden, getattr(torch, precision))
+    prompt = torch.tensor([[5, 6, 7, 8, 9, 10] * 3 + [5, 6]])
+    with kimi_ref.record(port) as dump:
+        port.generate(prompt, max_new_tokens=12, do_sample=False, prompt_lookup_num_tokens=4)
+    report = kimi_ref.diff(golden, dump)
+    assert "previous_rows" in dump and not any("draft" in line for line in report.idle)
+    assert report.verdict == "pass" and report.part is None

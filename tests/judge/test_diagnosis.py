@@ -15,6 +15,7 @@ from benchmarks.detection.trials import (
 from kimi_ref.parity.mistakes import MISTAKES, plant
 from kimi_ref.parity.surgery.copies import copy_of, independent_copy
 from kimi_ref.parity.surgery.edits import change_arguments, change_input, change_output
+from kimi_ref.parity.taps.probing import traffic_inputs
 from tests.judge.runs import LAYER, ids, model, only
 
 # Bugs of public ports, by their number in docs/port-bugs.md.
@@ -183,6 +184,7 @@ def test_every_mistake_can_be_planted_and_changes_the_model():
         "packing": {"input_ids": ids(9), "cu_seqlens": torch.tensor([0, 4, 9])},
         "padding": {"input_ids": ids(9), "attention_mask": (torch.arange(9) % 4 != 2)[None]},
         "steps": stepped,
+        "traffic": traffic_inputs(model_of("kimi-k2", 0).config),
         None: {"input_ids": ids(16).index_fill(1, torch.tensor([1, 3]), 253)},
     }
     pixels = torch.rand(24, 3, 14, 14, generator=torch.Generator().manual_seed(0))

@@ -22,6 +22,7 @@ from kimi_ref.parity.judge.runs import Runs
 from kimi_ref.parity.judge.stage import Stage
 from kimi_ref.parity.judge.verdicts import Outcome
 from kimi_ref.parity.rounding import MULTIPLE
+from kimi_ref.parity.taps.forest import Forest
 from kimi_ref.parity.taps.table import Tap
 
 SAMPLE = 256  # rows; patterns across channels show in far fewer
@@ -34,6 +35,23 @@ def _worst_rows(shares: Tensor) -> Tensor:
     ranked = shares[shares > 1].sort().values
     steps = ranked[1:] / ranked[:-1]
     return shares > (ranked[steps.argmax()] if len(steps) and steps.max() > GAP else 1)
+
+
+def _in_traffic(forest: Forest, rows: Tensor) -> Iterator[str]:
+    first = min(rows.tolist(), key=lambda row: (forest.pass_of[row], forest.depths[row]))
+    before, event = forest.previous[first], ""
+    if forest.takes_a_prefix(first):
+        event = f", just after the prefix that it takes from request {forest.requests[before]}"
+    elif forest.rolls_back(first):
+        event = ", just after rejected drafts"
+    elif before >= 0 and forest.pass_of[before] < forest.pass_of[first]:
+        event = ", its first in that pass"
+    yield f"first wrong at {forest.where(first)}{event}"
+    positions: dict[int, list[int]] = {}
+    for row in rows.tolist():
+        positions.setdefault(forest.requests[row], []).append(forest.depths[row])
+    each = [f"{listed(found)} of request {request}" for request, found in positions.items()]
+    yield f"wrong positions: {'; '.join(each[:4])}" + "; ..." * (len(each) > 4)
 
 
 def _where(dump: AlignedDump, tap: Tap, bad: Tensor) -> Iterator[str]:
@@ -50,6 +68,9 @@ def _where(dump: AlignedDump, tap: Tap, bad: Tensor) -> Iterator[str]:
         items = [n for n, (a, b) in enumerate(edges) if bad[a:b].any()]
         grids = "; ".join("x".join(map(str, case.grids[n])) for n in items[:6])
         yield f"wrong in items {listed(items)} of {len(sizes)} (grids {grids})"
+    elif case.forest:
+        rows = bad.nonzero().flatten()
+        yield from _in_traffic(case.forest, (rows if frame.token is None else frame.token[rows]))
     elif tap.rows == "sequences":
         yield f"wrong in sequences {listed(bad.nonzero().flatten())}"
     else:

@@ -78,7 +78,7 @@ class _Search:
         paths, dump = {site.path for site in at}, self.dump
 
         def make(root: nn.Module, path: str) -> None:
-            for site in mistake.sites(root, path, dump.model.config, dump.case.steps):
+            for site in mistake.sites(root, path, dump.model.config, dump.case.joined_steps):
                 if site.path in paths:
                     mistake.make(site, value)
 

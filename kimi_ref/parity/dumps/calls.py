@@ -14,6 +14,7 @@ from kimi_ref.parity.dumps.values import split_output
 
 SYNONYMS = {"positions": "position_ids", "input_embeds": "inputs_embeds"}
 CACHES = ("cache", "past_key_values", "past_key_value")
+ALONE = "record each alone, or describe the requests with `traffic`"
 # The golden model's caches are known by their fields: the recorder does not import the model.
 LAYER_CACHE_FIELDS = {"latent", "state"}
 
@@ -61,20 +62,38 @@ def model_inputs(given: Mapping[str, Any], set_aside: SetAside) -> Iterator[tupl
         yield from _tensors(name, value)
 
 
-def _holds_tokens(cache: Any) -> bool | None:
+def _length(cache: Any) -> int | None:
     """None where it cannot be told, as of a buffer that was allocated beforehand."""
     if hasattr(cache, "get_seq_length"):
-        return bool(cache.get_seq_length())
-    return False if cache is None else "layout" in getattr(cache, "_fields", ()) or None
+        return int(cache.get_seq_length())
+    if "layout" in getattr(cache, "_fields", ()):
+        return cache.layout.sequences.shape[1]
+    return 0 if cache is None else None
 
 
-def check_cache(given: Mapping[str, Any], continues: bool) -> None:
-    """Calls that are not one request from its start would be judged wrongly."""
-    states = {_holds_tokens(given[name]) for name in CACHES if name in given}
-    if continues and states == {False}:
-        raise InputError("record: this call starts a second run, with no cache; record each alone")
-    if not continues and True in states:
-        raise InputError("record: this call continues from a cache; record its prefill as well")
+class CacheLog:
+    """The cache that each call was handed. Calls that it cannot account for are refused."""
+
+    def __init__(self) -> None:
+        self.lengths: list[int | None] = []  # padding included; None if empty or unknown
+        self._returned: list[Any] = []  # the layout of each call's cache, where caches are values
+
+    def before(self, given: Mapping[str, Any]) -> None:
+        caches = [given[name] for name in CACHES if name in given]
+        lengths = set(map(_length, caches))
+        if self.lengths and lengths == {0}:
+            raise InputError(f"record: this call starts a second run, with no cache; {ALONE}")
+        if not self.lengths and any(lengths):
+            raise InputError("record: this call continues from a cache; record its prefill as well")
+        length = next(filter(None, lengths), None)
+        for n, layout in enumerate(self._returned):
+            dropped = length and any((later or 0) < length for later in self.lengths[n + 1 :])
+            if dropped and any(getattr(cache, "layout", self) is layout for cache in caches):
+                raise InputError(f"record: this call resumes a branch that was dropped; {ALONE}")
+        self.lengths.append(length)
+
+    def after(self, output: Any) -> None:
+        self._returned.append(getattr(getattr(output, "cache", None), "layout", None))
 
 
 def outputs(name: str, output: Any, logits_as: str = "") -> Iterator[tuple[str, Tensor]]:

@@ -1,13 +1,15 @@
 """One tensor of a dump, before it is read."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
 
 from kimi_ref.errors import InputError
+
+HEAD_TAP = re.compile(r"logits|language_model|(language_model\.)?lm_head(\.input)?")
 
 
 class Entry(NamedTuple):
@@ -67,6 +69,17 @@ def concatenated(pieces: Sequence[Entry], axis: int) -> Entry:
         raise _mismatch(pieces, f"joined along axis {axis}")
     shape = (*first.shape[:at], sum(p.shape[at] for p in pieces), *first.shape[at + 1 :])
     return first._replace(shape=shape, read=lambda: torch.cat([p.read() for p in pieces], at))
+
+
+def join_calls(calls: Mapping[str, list[Entry]], set_aside: SetAside) -> Entries:
+    """One pass's entries. A module that ran once for each item gives its rows in order."""
+    entries: Entries = {}
+    for name, pieces in calls.items():
+        try:
+            entries[name] = concatenated(pieces, 0)
+        except InputError:
+            set_aside[pieces[0].spelling] = f"its {len(pieces)} calls in one pass do not join"
+    return entries
 
 
 def summed(pieces: Sequence[Entry]) -> Entry:

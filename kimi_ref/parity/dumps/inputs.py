@@ -15,6 +15,8 @@ INPUTS = {
     "position_ids": 2,
     "cu_seqlens": 1,
     "step_lengths": 1,
+    "previous_rows": 1,
+    "request_ids": 1,
     "logit_positions": 2,
     BATCH_SIZE: 1,
 }

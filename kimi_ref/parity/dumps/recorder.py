@@ -8,7 +8,7 @@ import os
 import re
 import tempfile
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from fnmatch import fnmatchcase
 from functools import cache, partial
@@ -20,12 +20,19 @@ import torch
 from torch import Tensor, nn
 
 from kimi_ref.errors import InputError
-from kimi_ref.parity.dumps.calls import arguments, check_cache, media_inputs, model_inputs, outputs
+from kimi_ref.parity.dumps.calls import (
+    CacheLog,
+    arguments,
+    media_inputs,
+    model_inputs,
+    outputs,
+)
 from kimi_ref.parity.dumps.dump import Dump, open_dump
 from kimi_ref.parity.dumps.engines import DEFAULTS
-from kimi_ref.parity.dumps.entry import Entries, Entry, SetAside
+from kimi_ref.parity.dumps.entry import Entries, Entry, SetAside, is_media, join_calls
 from kimi_ref.parity.dumps.names import BY_THE_MAP, NameMap, Names
-from kimi_ref.parity.dumps.steps import join_calls, join_passes
+from kimi_ref.parity.dumps.steps import join_passes
+from kimi_ref.parity.dumps.traffic import Segment
 from kimi_ref.parity.dumps.values import as_entry
 from kimi_ref.parity.dumps.writer import TraceWriter
 from kimi_ref.parity.surgery.watching import watch_submodules, wrap_forward
@@ -33,18 +40,33 @@ from kimi_ref.weights.safetensors_io import DTYPE_NAMES
 
 # Outside the numbered layers, a layer and its children, and what routers choose.
 STANDARD = re.compile(r"((?!\.\d+\.).)*(\.\d+\.\w+)?|.*\.topk_(idx|weight)")
+# What drafters read: the stream after each layer and as the next one reads it, and the final norm.
+DRAFTER = re.compile(r"(.*\.)?(layers\.\d+(\.input_layernorm\.input)?|model\.norm(\.input)?)")
+SELECTIONS = {"standard", "all", "drafter"}
+
+Traffic = Callable[[Mapping[str, Any]], Sequence[Segment] | None]
+"""From the arguments of a forward pass, by name, to its requests; None for a pass to leave out."""
 
 
 class Recording(Dump):
     """What `record` returns: the trace so far, as a mapping that `diff` takes."""
 
     def __init__(
-        self, module: nn.Module, path: Path | None, taps: list[str], names: NameMap, prefix: str
+        self,
+        module: nn.Module,
+        path: Path | None,
+        taps: list[str],
+        names: NameMap,
+        prefix: str,
+        traffic: Traffic | None = None,
     ) -> None:
         self.where, self._path = str(path or "recording"), path
         self._taps, self._names, self._prefix = taps, names, prefix
         self._wants = cache(self._is_wanted)
         self._passes: list[dict[str, list[Entry]]] = [defaultdict(list)]
+        self._traffic, self._left_out = traffic, False
+        self._segments: list[Sequence[Segment]] = []  # of each pass, from `traffic`
+        self._caches = CacheLog()
         self._tower_inputs: dict[str, list[Entry]] = defaultdict(list)
         self._final_norm: Any = None  # its output in this pass
         self._started, self._numbers = False, count()
@@ -88,13 +110,15 @@ class Recording(Dump):
         if not any("pixel_values" in calls for calls in passes):
             passes[0] = self._tower_inputs | passes[0]
         renamed = [self._names.apply(join_calls(calls, aside), aside) for calls in passes]
-        return Dump(self.where, join_passes(renamed, aside), aside)
+        joined = join_passes(renamed, aside, self._segments or None, self._caches.lengths)
+        return Dump(self.where, joined, aside)
 
     def add(self, name: str, value: Any) -> None:
         """Add to the latest pass what no hook sees, such as a state, or replace what one saw."""
         if self._path and not self._scratch:
             raise InputError(f"{self._path}: is already written; add {name} before stopping")
-        self._passes[-1][name] = [self._copy(name, as_entry(name, value).read())]
+        if not self._left_out:
+            self._passes[-1][name] = [self._copy(name, as_entry(name, value).read())]
 
     def stop(self) -> None:
         """Remove the hooks, and write the file if there is to be one."""
@@ -103,7 +127,7 @@ class Recording(Dump):
             seen = {name for calls in self._passes for name in calls}
             if not seen:
                 raise InputError(f"{self.where}: nothing was recorded; did the model run?")
-            for glob in set(self._taps) - {"standard", "all"}:
+            for glob in set(self._taps) - SELECTIONS:
                 if not any(fnmatchcase(name, glob) for name in seen):
                     raise InputError(f"taps: {glob!r} matches no module that ran")
             if self._scratch:
@@ -152,6 +176,8 @@ class Recording(Dump):
     def _selects(self, glob: str, name: str) -> bool:
         if glob in ("standard", "all") and self._names.asks_for(name):
             return True
+        if glob == "drafter":
+            return bool(DRAFTER.fullmatch(name))
         if name.endswith(".input") and not glob.endswith(".input"):
             return False
         if glob == "standard":  # the wrapper's output is the logits again
@@ -160,6 +186,8 @@ class Recording(Dump):
 
     def _keep(self, found: Iterable[tuple[str, Tensor]], calls: Any = None) -> None:
         for name, value in found:
+            if self._left_out and not is_media(name):  # a tower runs before its pass does
+                continue
             (self._passes[-1] if calls is None else calls)[name].append(self._copy(name, value))
 
     def _before(self, paths: list[str], module: nn.Module, args: Any, kwargs: Any) -> None:
@@ -178,7 +206,15 @@ class Recording(Dump):
 
     def _run_root(self, forward: Any, *args: Any, **kwargs: Any) -> Any:
         given = arguments(forward, args, kwargs)
-        check_cache(given, continues=self._started)
+        if self._traffic is None:
+            self._caches.before(given)
+        elif segments := self._traffic(given):
+            # An engine goes on to overwrite the lists that these come from.
+            self._segments.append([_frozen(Segment(*segment)) for segment in segments])
+            self._left_out = False
+        else:
+            self._left_out = True
+            return forward(*args, **kwargs)
         if self._started:
             self._passes.append(defaultdict(list))
         self._started = True
@@ -189,6 +225,7 @@ class Recording(Dump):
         self._keep((n, x) for n, x in inputs.items() if not self._names.sets_aside(n))
         self._dropped |= {n: BY_THE_MAP for n in inputs if self._names.sets_aside(n)}
         output = forward(*args, **kwargs)
+        self._caches.after(output)
         name = self._prefix or ("logits" if has_tokens else "output")
         for n, x in outputs(name, output, logits_as="logits"):
             if n == "logits" and x is self._final_norm:  # a decoder that has no head
@@ -199,6 +236,14 @@ class Recording(Dump):
                 self._drop([n])
         self._final_norm = None
         return output
+
+
+def _frozen(segment: Segment) -> Segment:
+    tokens, slots = (
+        None if x is None else x.tolist() if hasattr(x, "tolist") else list(x)
+        for x in (segment.tokens, segment.slots)
+    )
+    return Segment(segment.request, int(segment.start), int(segment.length), tokens, slots)
 
 
 def _first_float(name: str, args: Any, kwargs: Mapping[str, Any]) -> Iterator[tuple[str, Tensor]]:
@@ -215,20 +260,25 @@ def record(
     taps: str | Iterable[str] = "standard",
     names: Names | list[Names] | None = None,
     prefix: str = "",
+    traffic: Traffic | None = None,
 ) -> Recording:
     """Record a model's inputs and its modules' outputs, until the `with` block ends or `stop()`.
 
-    Calls after the first are taken as decode steps of the same request.
+    Calls after the first continue it. Where one drops tokens from the cache, or holds other
+    requests, its cache or its positions must say so, or else `traffic`.
 
     Args:
         path: where to write the trace. With it, taps wait on disk rather than in memory.
-        taps: "standard", "all", or globs of the model's own module paths.
+        taps: "standard", "drafter", "all", or globs of the model's own module paths.
         names: the model's own names -> taps, as for `diff`. transformers' are known.
         prefix: the path of `module` in the release, if it is only a part of the model.
+        traffic: given a call's arguments by name, returns a `Segment` for each of its requests in
+            the order of their rows, or None to leave the call out.
     """
     if not isinstance(module, nn.Module):
         raise InputError(f"module: expected a torch.nn.Module, got {type(module).__name__}")
     if names is None and not prefix:
         names = DEFAULTS.get(type(module).__module__)
     globs = [taps] if isinstance(taps, str) else list(taps)
-    return Recording(module, None if path is None else Path(path), globs, NameMap(names), prefix)
+    file = None if path is None else Path(path)
+    return Recording(module, file, globs, NameMap(names), prefix, traffic)

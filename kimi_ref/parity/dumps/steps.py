@@ -1,7 +1,6 @@
 """Forward passes, a prefill and then decode steps, joined into one trace."""
 
-import re
-from collections.abc import Mapping
+from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -12,33 +11,23 @@ from torch import Tensor
 from kimi_ref.errors import InputError
 from kimi_ref.limits import check_limit
 from kimi_ref.parity.dumps.entry import (
+    HEAD_TAP,
     Entries,
     Entry,
     SetAside,
     concatenated,
     is_media,
+    join_calls,
     put,
 )
-
-ONE_REQUEST = "a trace in steps holds one request, from its first token"
-HEAD_TAP = re.compile(r"logits|language_model|(language_model\.)?lm_head(\.input)?")
+from kimi_ref.parity.dumps.passes import join_traffic
+from kimi_ref.parity.dumps.traffic import ASK, Segment, segments_from_positions
 
 
 class Steps(NamedTuple):
     batch: int
     lengths: list[int]  # the prefill's may be counted before media was inserted
     flat: bool  # an engine's [tokens], with no batch axis
-
-
-def join_calls(calls: Mapping[str, list[Entry]], set_aside: SetAside) -> Entries:
-    """One pass's entries. A module that ran once for each item gives its rows in order."""
-    entries: Entries = {}
-    for name, pieces in calls.items():
-        try:
-            entries[name] = concatenated(pieces, 0)
-        except InputError:
-            set_aside[pieces[0].spelling] = f"its {len(pieces)} calls in one pass do not join"
-    return entries
 
 
 def _steps(passes: list[Entries]) -> Steps | None:
@@ -52,7 +41,7 @@ def _steps(passes: list[Entries]) -> Steps | None:
                 raise InputError(f"{name}: expected [batch, tokens] or [tokens] in every pass")
             batches, lengths = zip(*((1, *shape)[-2:] for shape in shapes), strict=True)
             if len(set(batches)) > 1:
-                raise InputError(f"{name}: the batch changes size between passes; {ONE_REQUEST}")
+                raise InputError(f"{name}: the batch changes size between passes; {ASK}")
             check_limit(name, batches[0] * sum(lengths), "tokens")
             return Steps(batches[0], list(lengths), len(shapes[0]) == 1)
     return None
@@ -86,18 +75,40 @@ def _are_default(positions: list[Entry | None], mask: Tensor, steps: Steps) -> b
     return True
 
 
-def _packing(positions: list[Entry | None], steps: Steps) -> Tensor | None:
+def _flat_segments(positions: list[Entry | None], steps: Steps) -> list[list[Segment]]:
+    if not all(positions):
+        raise InputError("positions: every forward pass needs them, or none")
+    pairs = zip(filter(None, positions), steps.lengths, strict=True)
+    return segments_from_positions([x.read().flatten()[:length].tolist() for x, length in pairs])
+
+
+def _packing(positions: Entry, length: int) -> Tensor | None:
     """Engines lay requests end to end, and each one's positions start again from 0."""
-    if not steps.flat or not positions[0]:
-        return None
-    first = positions[0].read().cpu().flatten()[: steps.lengths[0]]
-    if len(positions) > 1 or first[:1].tolist() != [0]:
-        raise InputError(
-            f"positions: do not count up from 0, but {ONE_REQUEST}. Turn off prefix caching and "
-            "warm-up, and send one prompt, or several with one new token each"
-        )
-    starts = (first == 0).nonzero().flatten()
-    return F.pad(starts, (0, 1), value=len(first)) if len(starts) > 1 else None
+    starts = (positions.read().cpu().flatten()[:length] == 0).nonzero().flatten()
+    return F.pad(starts, (0, 1), value=length) if len(starts) > 1 else None
+
+
+def _rolled_back(
+    passes: list[Entries], steps: Steps, cached: Sequence[int | None]
+) -> list[list[Segment]] | None:
+    """A batch's requests, if some pass drops tokens from the cache, as after rejected drafts.
+
+    The length of a pass's cache says so. Where that is unknown, its positions do.
+    """
+    masks = _mask(passes, steps).split(steps.lengths, 1)
+    held, found, dropped = masks[0][:, :0], [], False  # the mask of what is in the cache
+    for number, (entries, mask, count) in enumerate(zip(passes, masks, cached, strict=True)):
+        starts = held[:, :count].sum(1)
+        if count is None and number and (given := entries.get("position_ids")):
+            positions = _rows(given)[:, -mask.shape[1] :].expand_as(mask)
+            starts = starts.minimum(positions.gather(1, mask.argmax(1, keepdim=True))[:, 0])
+            starts = starts.where(mask.any(1), held.sum(1))
+        dropped |= bool((starts < held.sum(1)).any())
+        held = held[:, :count] * (held[:, :count].cumsum(1) <= starts[:, None])
+        held = torch.cat([held, mask], dim=1)
+        rows = enumerate(zip(starts.tolist(), mask.sum(1).tolist(), strict=True))
+        found.append([Segment(row, start, length) for row, (start, length) in rows if length])
+    return found if dropped else None
 
 
 def _logit_positions(passes: list[Entries], steps: Steps, packing: Tensor | None) -> Tensor | None:
@@ -171,8 +182,20 @@ def _join_taps(passes: list[Entries], steps: Steps | None, set_aside: SetAside) 
     return joined
 
 
-def join_passes(passes: list[Entries], set_aside: SetAside) -> Entries:
-    """Join the taps, and work out the inputs that say how the backend ran."""
+def join_passes(
+    passes: list[Entries],
+    set_aside: SetAside,
+    segments: Sequence[Sequence[Segment]] | None = None,
+    cached: Sequence[int | None] | None = None,
+) -> Entries:
+    """Join the taps, and work out the inputs that say how the backend ran.
+
+    Args:
+        segments: each pass's requests, from the engine's batch metadata.
+        cached: the length of the cache that each pass was handed, where that is known.
+    """
+    if segments is not None:
+        return join_traffic(passes, segments, set_aside)
     if (steps := _steps(passes)) is None:
         if len(passes) > 1 and not all(is_media(name) for entries in passes for name in entries):
             raise InputError("input_ids: every forward pass needs them, or every one inputs_embeds")
@@ -180,13 +203,17 @@ def join_passes(passes: list[Entries], set_aside: SetAside) -> Entries:
     derived: dict[str, Tensor | None] = {}
     positions = [entries.get("position_ids") for entries in passes]
     mask, packing = _mask(passes, steps), None
+    if not steps.flat and (found := _rolled_back(passes, steps, cached or [None] * len(passes))):
+        return join_traffic(passes, found, set_aside)
     if _are_default(positions, mask, steps):
         derived["position_ids"] = None  # they say nothing, and would not count inserted media
-    elif not any("cu_seqlens" in entries for entries in passes):
-        derived["cu_seqlens"] = packing = _packing(positions, steps)
+    elif steps.flat and positions[0] and not any("cu_seqlens" in entries for entries in passes):
+        if len(passes) > 1 or positions[0].read().flatten()[0] != 0:
+            return join_traffic(passes, _flat_segments(positions, steps), set_aside)
+        derived["cu_seqlens"] = packing = _packing(positions[0], steps.lengths[0])
     if len(passes) > 1:
         if any("cu_seqlens" in entries for entries in passes):
-            raise InputError(f"cu_seqlens: the sequences are packed, but {ONE_REQUEST}")
+            raise InputError(f"cu_seqlens: the sequences are packed in several passes; {ASK}")
         derived["step_lengths"] = torch.tensor(steps.lengths)
         derived["attention_mask"] = None if mask.all() else mask
     if (kept := _logit_positions(passes, steps, packing)) is not None:

@@ -161,6 +161,9 @@ class AlignedDump:
             real = case.inputs.get("attention_mask", torch.ones_like(ids)).to(real)
             real = real & (ids != self.model.config.media_token_id) if case.prompt else real
             return Frame(tuple(ids.shape), real.flatten(), real.flatten(), None)
+        if rows == "sequences" and case.forest:
+            last = token.new_tensor(case.forest.last_rows)
+            return Frame((len(last),), last >= 0, last >= 0, last)
         if rows == "sequences":
             packed = case.layout.cu_seqlens
             last = token[:, -1] if packed is None else (packed[1:].to(device) - 1).clamp(min=0)
@@ -241,6 +244,10 @@ class AlignedDump:
         if len(leading) == len(frame.leading):
             value = value[..., : frame.leading[-1], :]
         value = value.flatten(0, -2)[: math.prod(frame.leading)]
+        if (forest := self.case.forest) and tap.name.endswith("indexer.topk_idx"):
+            keys = forest.ancestors(torch.arange(len(value), device=value.device), value)
+            # As without traffic, a later key is hidden, and one outside the run is invalid.
+            value = keys.where((value >= -1) & (value < len(value)), value)
         if len(value) == len(frame.held):
             return value
         spread = value.new_zeros(

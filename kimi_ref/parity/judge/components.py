@@ -12,6 +12,7 @@ from kimi_ref.parity.judge.aligning import AlignedDump
 from kimi_ref.parity.judge.stage import Components
 from kimi_ref.parity.surgery.calls import after_call, after_expert_matmul
 from kimi_ref.parity.surgery.edits import change_input, change_output
+from kimi_ref.parity.taps.forest import Forest
 from kimi_ref.parity.taps.table import Tap
 from kimi_ref.text.decoder import Layer
 from kimi_ref.text.kda import KDA
@@ -152,6 +153,18 @@ def _side_by_side(kind: str, count: int, rows: int, device: torch.device) -> Com
     return Components(kind, f"{kind} {{}}".format, count, slice(None), owner)
 
 
+def _traffic_groups(forest: Forest, tokens: Tensor) -> Iterator[tuple[str, Any, Tensor]]:
+    """Engines have kernels for a new prompt, for a prompt that has a cache, and for one token."""
+    phases = ["new prompts", "steps of several tokens on a cache", "the decode steps"]
+    phase = tokens.new_zeros(len(forest.previous))
+    for rows in (rows for rows in forest.segments if forest.depths[rows.start]):
+        phase[rows] = 1 if rows.stop - rows.start > 1 else 2
+    names, request = tokens.new_tensor(forest.requests).unique(return_inverse=True)
+    yield "phase", phases.__getitem__, phase[tokens]
+    yield "request", lambda n: f"request {int(names[n])}", request[tokens]
+    yield "step", "pass {}".format, tokens.new_tensor(forest.pass_of)[tokens]
+
+
 def _row_groups(dump: AlignedDump, tap: Tap) -> Iterator[tuple[str, Any, Tensor]]:
     """Ways to group a tap's rows: the kind of group, how to name one, and each row's group."""
     case, frame = dump.case, dump.frame(tap)
@@ -167,9 +180,12 @@ def _row_groups(dump: AlignedDump, tap: Tap) -> Iterator[tuple[str, Any, Tensor]
         request = sequences.flatten()[frame.token].clamp(min=0) if packed else frame.token // length
         ends = rows.new_tensor([step.stop for step in case.steps])
         step = torch.bucketize(frame.token % length, ends, right=True)
-        yield "phase", ["the prefill", "the decode steps"].__getitem__, step.clamp(max=1)
-        yield "request", "request {}".format, request
-        yield "step", "step {}".format, step
+        if case.forest:
+            yield from _traffic_groups(case.forest, frame.token)
+        else:
+            yield "phase", ["the prefill", "the decode steps"].__getitem__, step.clamp(max=1)
+            yield "request", "request {}".format, request
+            yield "step", "step {}".format, step
         band = (case.layout.positions.flatten()[frame.token].clamp(min=1) + 0.5).log2().long()
         yield "band", lambda n: f"positions {2**n if n else 0}-{2 ** (n + 1) - 1}", band
     yield "row", "row {}".format, rows

@@ -122,7 +122,7 @@ class _Replayer:
             for name in arithmetic.declared:
                 apply_declaration(name, module, rough.stretch if rough else 1.0)
             if rough:
-                rough.apply(module, model.dtype, self.dump.case.steps)
+                rough.apply(module, model.dtype, self.dump.case.joined_steps)
             if model.like.is_cpu and model.dtype.itemsize == 2:
                 widen_sums(module)
         return model

@@ -17,6 +17,7 @@ from kimi_ref.parity.mistakes import (  # noqa: F401  (importing them fills the 
     restarts,
     rope,
     tower,
+    traffic,
 )
 from kimi_ref.parity.mistakes.catalogue import MISTAKES, Mistake
 from kimi_ref.parity.surgery.copies import independent_copy

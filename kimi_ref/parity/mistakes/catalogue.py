@@ -11,7 +11,7 @@ from torch import nn
 from kimi_ref.config import Config
 from kimi_ref.errors import InputError
 
-Need = Literal["steps", "padding", "packing"]
+Need = Literal["steps", "padding", "packing", "traffic"]
 # From no eps at all to bfloat16's machine epsilon, which ports take for torch's default.
 EPS_BOUNDS = (0.0, 2**-7 * 1.05)
 # A factor too many or too few: a count of ranks, a routed scale, the root of a width.

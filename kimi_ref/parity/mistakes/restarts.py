@@ -5,10 +5,13 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from kimi_ref.parity.dumps.traffic import NO_ROW
 from kimi_ref.parity.mistakes.catalogue import Site, mistake
 from kimi_ref.parity.mistakes.kda_calls import alter_history, replace_core
 from kimi_ref.parity.mistakes.steps import steps_within
+from kimi_ref.parity.mistakes.traffic import rewire
 from kimi_ref.parity.surgery.edits import Call, find, intercept
+from kimi_ref.parity.taps.forest import Forest
 from kimi_ref.text.kda import KDA, ShortConv
 from kimi_ref.text.mla import MLA
 
@@ -39,6 +42,10 @@ def _restart_mla(site: Site) -> None:
     intercept(site.module, forward)
 
 
+def _after_restart(forest: Forest, rows: slice) -> int:
+    return NO_ROW if rows.stop - rows.start > 1 else forest.previous[rows.start]
+
+
 @mistake(
     (KDA, MLA),
     "Keep the cache when a step has several tokens: the backend takes that for a new prompt.",
@@ -46,3 +53,4 @@ def _restart_mla(site: Site) -> None:
 )
 def multi_token_step_drops_cache(site: Site) -> None:
     (_restart_kda if isinstance(site.module, KDA) else _restart_mla)(site)
+    rewire([site.module.core], _after_restart)

@@ -14,7 +14,8 @@ from kimi_ref.parity.mistakes.catalogue import Site
 
 def steps_within(site: Site, tokens: int) -> Sequence[slice]:
     """The backend's steps among the tokens of one call."""
-    return site.steps or [slice(0, tokens)]
+    steps = getattr(site.module, "segments", site.steps)  # of serving traffic; see `following`
+    return steps or [slice(0, tokens)]
 
 
 def step_starts(site: Site, like: Tensor, cached: int = 0) -> Tensor:

@@ -1,12 +1,14 @@
 """Hooks for the length of one run. Unlike those in `edits`, they need not survive a copy."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from kimi_ref.parity.surgery.edits import parameter_names
+from kimi_ref.parity.surgery.edits import Call, bound_call, parameter_names
+from kimi_ref.parity.surgery.watching import wrap_forward
 from kimi_ref.text.moe import Experts
 
 Product = Callable[[Tensor], Tensor]
@@ -23,6 +25,23 @@ def visit_input(module: nn.Module, visit: Callable[[Tensor], Tensor]) -> Removab
 def visit_result(module: nn.Module, visit: Callable[[Any], Any]) -> RemovableHandle:
     """Pass all that a module returns through `visit`."""
     return module.register_forward_hook(lambda _, args, out: visit(out))
+
+
+def before_call(module: nn.Module, change: Callable[[Call], dict[str, Any]]) -> RemovableHandle:
+    """Replace the arguments that `change` returns by name, ahead of any other hook."""
+
+    def before(called: nn.Module, args: Any, kwargs: Any) -> Any:
+        call = bound_call(called, lambda *args, **kwargs: (args, kwargs), args, kwargs)
+        return call(**change(call))
+
+    return module.register_forward_pre_hook(before, with_kwargs=True, prepend=True)
+
+
+def around_call(module: nn.Module, handle: Callable[[Call], Any]) -> AbstractContextManager[None]:
+    """Have a module return `handle(call)`, outside whatever else has replaced its `forward`."""
+    return wrap_forward(
+        module, lambda forward, *args, **kwargs: handle(bound_call(module, forward, args, kwargs))
+    )
 
 
 def after_call(module: nn.Module, visit: Callable[[dict[str, Any], Any], Any]) -> RemovableHandle:

@@ -148,6 +148,10 @@ class Call:
         return self._forward(*args, **kwargs)
 
 
+def bound_call(module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Call:
+    return Call(forward, _Binding(_defaults(module), args, kwargs))
+
+
 def intercept(module: nn.Module, handle: Callable[[Call], Any]) -> None:
     """Have a module return `handle(call)` in place of its own result."""
     defaults, forward = _defaults(module), module.forward

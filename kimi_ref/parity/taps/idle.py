@@ -8,6 +8,7 @@ from typing import Literal
 import torch
 
 from kimi_ref.config import Config, TextConfig, VisionConfig
+from kimi_ref.parity.taps.forest import Forest
 from kimi_ref.parity.taps.inputs import Case
 from kimi_ref.text.layout import Layout
 from kimi_ref.text.rope import rope_frequencies
@@ -57,6 +58,8 @@ def _layout(case: Case) -> Layout:
 def _sequences(case: Case) -> list[torch.Tensor]:
     """The positions of each sequence's tokens."""
     layout = _layout(case)
+    if forest := case.forest:  # a request's last path, with the prefix that it took
+        return [layout.positions.new_tensor(range(forest.depths[n] + 1)) for n in forest.last_rows]
     rows = zip(layout.positions, layout.sequences, strict=True)
     return [row[owner == n] for row, owner in rows for n in owner.unique() if n >= 0]
 
@@ -172,10 +175,17 @@ def _serving_mechanisms() -> Iterator[Mechanism]:
     """Those that follow from how the tokens are fed."""
 
     def later_steps(case: Case) -> list[int]:
-        return [step.stop - step.start for step in case.steps[1:]]
+        forest, later = case.forest, case.steps[1:]
+        later = [rows for rows in forest.segments if forest.depths[rows.start]] if forest else later
+        return [step.stop - step.start for step in later]
 
     def packed(case: Case) -> bool:
+        if forest := case.forest:
+            return any(len(set(forest.requests[rows])) > 1 for rows in case.steps)
         return _layout(case).cu_seqlens is not None and len(_sequences(case)) > 1
+
+    def padded(case: Case) -> bool:
+        return case.has("padding") or case.has("traffic")  # serving engines do not pad
 
     rows: list[tuple[str, str, str, Callable[[Case], bool]]] = [
         ("the cache", "no decode steps", "decode", lambda case: 1 in later_steps(case)),
@@ -186,11 +196,20 @@ def _serving_mechanisms() -> Iterator[Mechanism]:
             lambda case: max(later_steps(case), default=0) > 1,
         ),
         ("batching", "one sequence", "batch", lambda case: len(_sequences(case)) > 1),
-        ("padding", "no masked token", "left-padding", lambda case: case.has("padding")),
+        ("padding", "no masked token", "left-padding", padded),
         ("packing", "no row of several sequences", "packed", packed),
     ]
     for name, lack, probe, reached in rows:
         yield Mechanism(name, lack, ("KDA", "MLA"), probe, reached)
+
+
+def _idle_in_traffic(forest: Forest) -> Iterator[str]:
+    """Only a serving engine has these, so no other run is asked for them."""
+    starts = [rows.start for rows in forest.segments]
+    if not any(map(forest.takes_a_prefix, starts)):
+        yield "the prefix cache (no request took another's prefix)"
+    if not any(map(forest.rolls_back, starts)):
+        yield "speculation (no rejected draft)"
 
 
 def mechanisms(config: Config) -> list[Mechanism]:
@@ -210,6 +229,7 @@ def idle_mechanisms(
         return only != "vision" and case.layout is not None
 
     idle = [m.idle for m in mechanisms(config) if applies(m) and not m.reached(case)]
+    idle += _idle_in_traffic(case.forest) if case.forest and only != "vision" else ()
     if experts_reached and (share := 1 - sum(experts_reached) / len(experts_reached)) > 0.1:
         idle.append(f"{share:.0%} {NEVER_CHOSEN}")
     return tuple(idle)

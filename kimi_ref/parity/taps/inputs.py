@@ -13,6 +13,7 @@ from kimi_ref.limits import check_limit
 from kimi_ref.model import Kimi
 from kimi_ref.parity.dumps import Dump, MalformedTensor
 from kimi_ref.parity.dumps.inputs import BATCH_SIZE, INPUTS
+from kimi_ref.parity.taps.forest import Forest
 from kimi_ref.text.layout import Layout
 from kimi_ref.text.prompt import Prompt
 from kimi_ref.vision.geometry import checked_grids, token_counts
@@ -29,6 +30,7 @@ class Case:
     prompt: Prompt | None
     steps: list[slice]
     logit_positions: Tensor | None  # [B, P]
+    forest: Forest | None = None  # of serving traffic, whose steps are the engine's passes
 
     @property
     def patches(self) -> int:
@@ -39,12 +41,18 @@ class Case:
         """Counted after media is inserted."""
         return [step.stop - step.start for step in self.steps]
 
+    @property
+    def joined_steps(self) -> list[slice]:
+        """The steps that one call of a KDA seam stands for. In traffic it is called for each."""
+        return [] if self.forest else self.steps
+
     def has(self, what: str) -> bool:
-        """Whether the text comes with "steps", "padding" or "packing"."""
+        """Whether the text comes with "steps", "padding", "packing" or "traffic"."""
         if self.layout is None:
             return False
         padding, packing = not self.layout.real.all(), self.layout.cu_seqlens is not None
-        return {"steps": len(self.steps) > 1, "padding": padding, "packing": packing}[what]
+        steps, traffic = len(self.steps) > 1, self.forest is not None
+        return {"steps": steps, "padding": padding, "packing": packing, "traffic": traffic}[what]
 
 
 def _batch_size(dump: Dump, names: Mapping[str, str]) -> int | None:
@@ -160,6 +168,47 @@ def _logit_positions(positions: Tensor | None, real: Tensor) -> Tensor | None:
     return (positions % tokens).expand(batch, -1).to(real.device)
 
 
+def _traffic_prompt(model: Kimi, ids: Tensor, forest: Forest, features: int) -> Prompt:
+    """The media go to the placeholders request by request. A row computed again takes the same."""
+    rows = (ids[0] == model.config.media_token_id).nonzero().flatten().tolist()
+    order = {request: n for n, request in enumerate(dict.fromkeys(forest.requests))}
+    places = [(order[forest.requests[row]], forest.depths[row]) for row in rows]
+    feature_of = {place: n for n, place in enumerate(sorted(set(places)))}
+    if len(feature_of) != features:
+        cause = f"has {len(feature_of)} media placeholders; traffic needs one per media token"
+        raise MalformedTensor("input_ids", f"{cause}, which is {features}")
+    source = torch.arange(ids.numel(), device=model.device)
+    if model.config.zero_pad_embeddings:
+        source[(ids[0] == model.config.pad_token_id).to(model.device)] = len(source) + features
+    source[rows] = source.new_tensor([len(source) + feature_of[place] for place in places])
+    real = torch.ones_like(source[None], dtype=torch.bool)
+    return Prompt(source[None], real, real.cumsum(1))
+
+
+def _traffic_case(
+    model: Kimi, inputs: dict[str, Tensor], source: str, grids: list[list[int]], counts: list[int]
+) -> Case:
+    batch, rows = inputs[source].shape[:2]
+    if batch > 1 or inputs.keys() & {"attention_mask", "cu_seqlens"}:
+        cause = (
+            "describes one row of tokens, so there can be no batch, attention_mask or cu_seqlens"
+        )
+        raise MalformedTensor("previous_rows", cause)
+    for name in ("previous_rows", "request_ids"):
+        if name in inputs and len(inputs[name]) != rows:
+            raise MalformedTensor(name, f"expected {rows} values, but it has {len(inputs[name])}")
+    passes = _steps(inputs.get("step_lengths"), rows, rows)
+    forest = Forest(inputs["previous_rows"].to(model.device), passes, inputs.get("request_ids"))
+    positions = inputs.get("position_ids", torch.tensor([forest.depths]))
+    layout, prompt = model.plan(**{source: inputs[source]}, position_ids=positions)  # type: ignore[arg-type]
+    requests = layout.sequences.new_tensor([forest.requests]).unique(return_inverse=True)[1]
+    if grids and source == "input_ids":
+        prompt = _traffic_prompt(model, inputs[source], forest, sum(counts))
+    kept = _logit_positions(inputs.get("logit_positions"), layout.real)
+    layout = layout._replace(sequences=requests)
+    return Case(inputs, grids, counts, layout, prompt, passes, kept, forest)
+
+
 def plan_case(model: Kimi, given: Mapping[str, Tensor], padded: bool = False) -> Case:
     """With `padded`, rows past those that the grids or `cu_seqlens` call for are dropped."""
     inputs = {name: _checked(name, value) for name, value in given.items()}
@@ -195,6 +244,10 @@ def plan_case(model: Kimi, given: Mapping[str, Tensor], padded: bool = False) ->
             f"got shape {list(inputs[source].shape)}"
         )
     _check_token_counts(inputs, batch, ids)
+    if "previous_rows" in inputs:
+        return _traffic_case(model, inputs, source, grids, counts)
+    if "request_ids" in inputs:
+        raise MalformedTensor("request_ids", "means nothing without previous_rows")
     planned = (source, "grid_thws", "attention_mask", "position_ids", "cu_seqlens")
     layout, prompt = model.plan(**{name: inputs[name] for name in planned if name in inputs})  # type: ignore[arg-type]
     if not layout.real.any():

@@ -15,6 +15,7 @@ from kimi_ref.errors import InputError
 from kimi_ref.model import Kimi
 from kimi_ref.parity.dumps import Dump, open_dump
 from kimi_ref.parity.dumps.inputs import ALIASES, INPUTS, input_names
+from kimi_ref.parity.dumps.recorder import DRAFTER
 from kimi_ref.parity.dumps.steps import join_steps
 from kimi_ref.parity.dumps.writer import TraceWriter
 from kimi_ref.parity.taps.inputs import Case, plan_case, read_inputs, refuse_non_finite
@@ -43,6 +44,7 @@ def select_taps(model: Kimi, taps: Selection) -> list[Tap]:
             for tap in table
             if pattern == "all"
             or (pattern == "standard" and tap.standard)
+            or (pattern == "drafter" and DRAFTER.fullmatch(tap.name))
             or fnmatchcase(tap.name, pattern)
         }
         if not found:
@@ -55,6 +57,9 @@ def _joined(tap: Tap, pieces: list[Tensor], case: Case) -> Tensor:
     if tap.kind == "cache" or tap.rows != "tokens":
         return pieces[-1]
     assert case.layout
+    if case.forest and tap.name.endswith("indexer.topk_idx"):  # a trace names keys by position
+        depths = pieces[0].new_tensor([*case.forest.depths, -1])
+        pieces = [depths[piece] for piece in pieces]
     if tap.kind == "choice":  # a short prompt has fewer keys than the indexer may keep
         pieces = [F.pad(piece, (0, tap.shape[0] - piece.shape[-1]), value=-1) for piece in pieces]
     batch = len(case.layout.real)
@@ -170,9 +175,10 @@ def trace(model: Kimi, taps: Selection = "standard", **inputs: Any) -> dict[str,
     """Run the model, and return its inputs and taps by name, in the order of execution.
 
     Args:
-        taps: "standard", "all", or glob patterns of tap names.
+        taps: "standard", "drafter", "all", or glob patterns of tap names.
         inputs: `input_ids` or `inputs_embeds`, and any of `pixel_values`, `grid_thws`,
-            `attention_mask`, `position_ids`, `cu_seqlens`, `step_lengths`, `logit_positions`.
+            `attention_mask`, `position_ids`, `cu_seqlens`, `step_lengths`, `logit_positions`,
+            `previous_rows`, `request_ids`.
     """
     return dict(stream_trace(model, taps, **inputs))
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from kimi_ref.common.precision import wide
 from kimi_ref.config import Config
 from kimi_ref.model import Kimi
+from kimi_ref.parity.taps.following import following
 from kimi_ref.parity.taps.inputs import Case
 from kimi_ref.parity.taps.table import Unit, units_of
 from kimi_ref.text.layout import Layout
@@ -96,6 +97,9 @@ class UnitRunner:
             model.head(x)
             return State()
         layer, cache, pieces = model.get_submodule(unit.paths[0]), None, []
+        if self.case.forest:
+            with following(layer, self.case.forest):
+                return State(*layer(x, blocks, layout)[:2])
         if not steps or len(steps) == 1:
             return State(*layer(x, blocks, layout)[:2])
         for rows in steps:
