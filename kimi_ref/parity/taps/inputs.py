@@ -169,10 +169,9 @@ def _logit_positions(positions: Tensor | None, real: Tensor) -> Tensor | None:
 
 
 def _traffic_prompt(model: Kimi, ids: Tensor, forest: Forest, features: int) -> Prompt:
-    """The media go to the placeholders request by request. A row computed again takes the same."""
+    """The media go to the requests in ascending order. A row computed again takes the same."""
     rows = (ids[0] == model.config.media_token_id).nonzero().flatten().tolist()
-    order = {request: n for n, request in enumerate(dict.fromkeys(forest.requests))}
-    places = [(order[forest.requests[row]], forest.depths[row]) for row in rows]
+    places = [(forest.requests[row], forest.depths[row]) for row in rows]
     feature_of = {place: n for n, place in enumerate(sorted(set(places)))}
     if len(feature_of) != features:
         cause = f"has {len(feature_of)} media placeholders; traffic needs one per media token"
