@@ -165,7 +165,7 @@ def diff(
     if weights is not None:
         model, compared = compare_weights(model, weights, part)
         in_config += open_foreign(weights, model.config, part)[0].declarations()
-    with torch.no_grad(), exact_float32(model.device), opened.naming_errors():
+    with torch.inference_mode(), exact_float32(model.device), opened.naming_errors():
         if images is not None and opened.keys() <= INPUTS.keys() | ALIASES.keys():
             report = Report(taps=(), precision={}, part="the preprocessing")
         else:

@@ -56,13 +56,13 @@ def declarations_for(runs: Runs, tap: Tap, outcome: Outcome) -> list[str]:
         wrong_gains(replace(failed, components=runs.components(tap)))
     ):
         return []  # rounding is noise, and does not scale one head or one step
-    found, own = [], runs.plain_twin
+    found, real = [], runs.dump.frame(tap).real
     for option, arithmetic in _candidates(runs.honest, runs.dump.units[tap.unit].half):
-        other = runs.assuming(arithmetic)
+        other = runs.assuming(arithmetic, tap)
         if tap.kind == "choice":
             stage = other.choice_stage(tap)
             ratio, likeness = float((stage.shortfalls / stage.margins).max()), 0.0
-        elif torch.equal(other.plain_twin.values[tap.name].double(), own.values[tap.name].double()):
+        elif torch.equal(*(x.plain_twin.values[tap.name][real].double() for x in (other, runs))):
             continue  # it does not touch this stage
         else:
             values = other.stage(tap)

@@ -27,6 +27,13 @@ def stage_taps(dump: AlignedDump, tap: Tap, first_unit: int) -> list[Tap]:
     return stage[::-1]
 
 
+def known_before(dump: AlignedDump, branch: str, tap: Tap) -> Tap | None:
+    """A branch's tap, if the dump holds it and the branch has ended before `tap`."""
+    held = dump.taps.get(branch)
+    ended = held and dump.order[branch] < dump.order[tap.name] and not tap.module.startswith(branch)
+    return held if ended else None
+
+
 def _held_before(dump: AlignedDump, names: Iterable[str], end: int) -> bool:
     return any(name in dump.taps and dump.order[name] < end for name in names)
 

@@ -17,11 +17,12 @@ from kimi_ref.model import Kimi
 from kimi_ref.parity.judge.aligning import AlignedDump
 from kimi_ref.parity.judge.choices import Choice
 from kimi_ref.parity.judge.components import Contributions
+from kimi_ref.parity.judge.dataflow import known_before
 from kimi_ref.parity.judge.declarations import apply_declaration
 from kimi_ref.parity.judge.rough import RoughArithmetic
 from kimi_ref.parity.surgery.calls import after_call
 from kimi_ref.parity.surgery.copies import copy_of
-from kimi_ref.parity.surgery.edits import replace_module
+from kimi_ref.parity.surgery.edits import replace_forward, replace_module
 from kimi_ref.parity.surgery.wide_sums import widen_sums
 from kimi_ref.parity.taps.table import Tap, hook
 from kimi_ref.parity.taps.units import State
@@ -52,6 +53,7 @@ class Replay:
     values: dict[str, Tensor] = field(default_factory=dict)  # [R, W], of its last unit
     choices: dict[str, Choice] = field(default_factory=dict)
     contributions: Contributions | None = None  # of its last unit, if asked for
+    until: Tap | None = None  # where it stopped, if not at the end
 
     @property
     def same_choices(self) -> Overrides:
@@ -84,7 +86,7 @@ def replay(
     take_apart: bool = False,
 ) -> Replay:
     """Run some units from `state`, or only as far as the tap `until`."""
-    run = _Replayer(dump, arithmetic, overrides or {}, until, Replay(state))
+    run = _Replayer(dump, arithmetic, overrides or {}, until, Replay(state, until=until))
     if run.rough and arithmetic.carried and state.x is not None:
         # That state holds only the plain twin's round-off, which may happen to be small.
         x = run.rough.reround(state.x, times=ROUNDINGS_IN_A_UNIT * arithmetic.carried)
@@ -151,16 +153,19 @@ class _Replayer:
                 bias = getattr(chooser, "e_score_correction_bias", None)
                 op = chooser.choose
                 hooks.enter_context(after_call(op, partial(self._choose, tap, op, bias)))
-            if self.until is not None:
-                self._skip_known_attention(model, f"{unit.paths[0]}.self_attn", self.until)
+            if self.until is not None and unit.kind == "layer" and not self.rough:
+                self._skip_known_branches(model, unit.paths[0], self.until)
             return dump.runner.run(model, unit, State(x, blocks), dump.head_positions)
 
-    def _skip_known_attention(self, model: Kimi, path: str, until: Tap) -> None:
-        """Attention's result is about to be replaced by the dump's, so don't compute it."""
-        tap, order = self.dump.taps.get(path), self.dump.order
-        if tap and order[path] < order[until.name] and not until.module.startswith(path):
-            known = self.dump.value(tap).nan_to_num(0, 0, 0)
-            replace_module(model, path, lambda x, *_: (known.to(x).view_as(x), None))
+    def _skip_known_branches(self, model: Kimi, layer: str, until: Tap) -> None:
+        """A branch's result is about to be replaced by the dump's, so don't compute it."""
+        module: Any = model.get_submodule(layer)
+        if tap := known_before(self.dump, f"{layer}.self_attn", until):
+            attended = self.dump.value(tap).nan_to_num(0, 0, 0)
+            replace_module(model, tap.name, lambda x, *_: (attended.to(x).view_as(x), None))
+        tap = known_before(self.dump, f"{layer}.{module.feed_forward_name}", until)
+        if tap and (known := self.dump.value(tap)).isfinite().all():
+            replace_forward(module.feed_forward, lambda x: known.to(x).view_as(x))
 
     def _anchor(self, tap: Tap, value: Tensor) -> Tensor:
         held = self.dump.frame(tap).held

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -14,7 +14,7 @@ from kimi_ref.common.op import Op
 from kimi_ref.common.precision import upcast, wide
 from kimi_ref.parity.judge.rough_kda import rough_kda
 from kimi_ref.parity.surgery.calls import Product, after_call, after_expert_matmul, after_matmul
-from kimi_ref.parity.surgery.edits import change_arguments, change_output, find, replace_logits
+from kimi_ref.parity.surgery.edits import change_arguments, change_output, replace_logits
 from kimi_ref.parity.taps.idle import KERNEL_CHUNK
 from kimi_ref.text.attn_res import mix_residuals
 from kimi_ref.text.kda import KDA
@@ -22,6 +22,8 @@ from kimi_ref.text.mla import MLA
 from kimi_ref.text.moe import Experts, Router
 from kimi_ref.vision.encoder import Block
 from kimi_ref.vision.patch_embed import PatchProjection
+
+M = TypeVar("M", bound=nn.Module)
 
 # A 16-bit product is summed in float32, but in pieces that are rounded before they are added:
 # a few within one kernel, and one for each rank where tensor parallelism splits the input.
@@ -46,14 +48,15 @@ class RoughArithmetic:
         """
         keys = torch.randint(-(2**63), 2**63 - 1, (1 + x.shape[-1],), generator=self.generator)
         bits = x.contiguous().view(_INTEGERS[x.dtype.itemsize]).long()
-        hashed = bits * (int(keys[0]) | 1) + keys[1:].to(x.device)  # wraps around
-        return hashed.to(wide(x.dtype)) * (torch.finfo(x.dtype).eps / 2**64)
+        hashed = keys[1:].to(x.device).add(bits, alpha=int(keys[0]) | 1)  # wraps around
+        return hashed.to(wide(x.dtype)).mul_(torch.finfo(x.dtype).eps / 2**64)
 
     def reround(self, x: Tensor, times: int = 1) -> Tensor:
         """x as another order of arithmetic might have rounded it, so many times over."""
         if not x.is_floating_point():
             return x
-        return upcast(x).addcmul(upcast(x), self._noise(x), value=times**0.5).to(x.dtype)
+        exact = upcast(x)
+        return exact.addcmul(exact, self._noise(x), value=times**0.5).to(x.dtype)
 
     def _sum(self, product: Product, x: Tensor, out: Tensor, over_ranks: bool) -> Tensor:
         """Each partial sum is rounded in proportion to its own size, which is not the result's.
@@ -115,31 +118,36 @@ class RoughArithmetic:
 
     def apply(self, root: nn.Module, dtype: torch.dtype, steps: Sequence[slice]) -> None:
         """Alter a copy of a module, which a backend ran in these steps."""
-        for name, module in root.named_modules():
+        modules = dict(root.named_modules())
+
+        def find(kind: type[M]) -> list[M]:
+            return [module for module in modules.values() if isinstance(module, kind)]
+
+        for name, module in modules.items():
             if isinstance(module, nn.Linear | PatchProjection):
                 over_ranks = name.rpartition(".")[2] in _SPLIT_OVER_RANKS
                 after_matmul(module, partial(self._sum, over_ranks=over_ranks))
-        for experts in find(root, Experts):
+        for experts in find(Experts):
             after_expert_matmul(experts, self._sum)
-        matmuls = [experts.linear for experts in find(root, Experts)]
-        for module in root.modules():
+        matmuls = [experts.linear for experts in find(Experts)]
+        for module in modules.values():
             if isinstance(module, Op) and module not in matmuls:
                 change_output(module, self.reround)
             if isinstance(module, Op) and module.fn is mix_residuals:
                 module.fn = self._mix
             if isinstance(module, RMSNorm | nn.RMSNorm | nn.LayerNorm):
                 after_call(module, self._after_norm)
-        for router in find(root, Router):
+        for router in find(Router):
             replace_logits(router, self._wide_product)
         position = partial(self._position, dtype)
-        for block in find(root, Block):
+        for block in find(Block):
             change_arguments(block.rope, position=position)
-        for kda in find(root, KDA):
+        for kda in find(KDA):
             after_call(kda.decay, partial(self._decay, kda.config.gate_lower_bound))
             # One twin in four is a recurrent kernel, which rounds its state at every token.
             size = 1 if self.seed % 4 == 1 else KERNEL_CHUNK
             kda.core.fn = partial(rough_kda, chunk_size=size, steps=steps, reround=self.reround)
-        for mla in find(root, MLA):
+        for mla in find(MLA):
             mla.config = replace(mla.config, absorbed=self.seed % 2 == 1)
             if mla.table:
                 change_arguments(mla.table, positions=position)

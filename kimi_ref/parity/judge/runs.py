@@ -44,7 +44,7 @@ class Runs:
         self.units = range(first_unit, first_unit)
         self.golden, self.plain_twin = Replay(state), Replay(state)
         self.flips: Flips = {}
-        self._rough_twins: list[Replay] = []
+        self._rough_twins: dict[int, Replay] = {}  # by seed
         self._components: dict[str, list[Components]] = {}
         self._before = {first_unit: (state, state)}  # each unit: the golden run's, the twin's
         self._anchored = first_unit  # the last unit that started from the dump's own state
@@ -68,7 +68,7 @@ class Runs:
         kept = {self.units.start, *self.units[-REMEMBERED:]}
         self._before = {n: states for n, states in self._before.items() if n in kept}
         self.golden.values, self.golden.contributions, self.plain_twin.values = {}, None, {}
-        self._rough_twins, self._components = [], {}
+        self._rough_twins, self._components = {}, {}
         golden = replay(
             dump, GOLDEN, step, self.golden.state, take_apart=self._needs_components(unit)
         )
@@ -110,21 +110,27 @@ class Runs:
         """From now on, every run makes these choices."""
         self.flips = flips
         self._rerun_golden(self._needs_components(self.units[-1]))
-        self.plain_twin, self._rough_twins = self.replay(self.honest, self.golden.same_choices), []
+        self.plain_twin, self._rough_twins = self.replay(self.honest, self.golden.same_choices), {}
 
-    def assuming(self, honest: Arithmetic) -> "Runs":
-        """The same runs, had the backend's precision or declarations been these."""
+    def assuming(self, honest: Arithmetic, until: Tap) -> "Runs":
+        """The same runs up to a tap, had the backend's precision or declarations been these."""
         other = copy(self)
-        other.honest, other._rough_twins = honest, []
-        other.plain_twin = other.replay(honest, self.golden.same_choices)
+        other.honest, other._rough_twins = honest, {}
+        other.plain_twin = other.replay(honest, self.golden.same_choices, until)
         return other
 
-    def twins(self, rough: int) -> list[Replay]:
-        """That many rough twins; for none, the plain twin."""
-        for seed in range(len(self._rough_twins), rough):
-            rough_one = replace(self.honest, rough=seed, carried=self.units.start - self._anchored)
-            self._rough_twins.append(self.replay(rough_one, self.golden.same_choices))
-        return self._rough_twins[:rough] or [self.plain_twin]
+    def _rough_twin(self, seed: int, tap: Tap) -> Replay:
+        """Most units have one tap in doubt, so a twin stops there. For a later one it runs all."""
+        twin, order = self._rough_twins.get(seed), self.dump.order
+        if twin is None or (twin.until and order[twin.until.name] < order[tap.name]):
+            rough = replace(self.honest, rough=seed, carried=self.units.start - self._anchored)
+            until = None if twin or len(self.units) > 1 else tap
+            twin = self._rough_twins[seed] = self.replay(rough, self.golden.same_choices, until)
+        return twin
+
+    def twins(self, rough: int, tap: Tap) -> list[Replay]:
+        """That many rough twins, each run at least as far as `tap`; for none, the plain twin."""
+        return [self._rough_twin(seed, tap) for seed in range(rough)] or [self.plain_twin]
 
     def components(self, tap: Tap) -> list[Components]:
         if not self.golden.contributions and self.dump.units[tap.unit].kind in ("block", "layer"):
@@ -138,11 +144,12 @@ class Runs:
 
     def stage(self, tap: Tap, rough: int = 0) -> Stage:
         golden, frame = self.golden.values[tap.name], self.dump.frame(tap)
+        twins = self.twins(rough, tap)
         return Stage.of(
             self.dump.lined_up(tap, golden),
             golden,
             # A twin with absorbed MLA never calls `kv_b_proj`.
-            [twin.values[tap.name] for twin in self.twins(rough) if tap.name in twin.values],
+            [twin.values[tap.name] for twin in twins if tap.name in twin.values],
             real=frame.real,
             held=frame.held,
             dtype=self.dtype(tap.unit),
@@ -151,6 +158,6 @@ class Runs:
         )
 
     def choice_stage(self, tap: Tap, rough: int = 0) -> ChoiceStage:
-        twins = [twin.choices[tap.name] for twin in self.twins(rough)]
+        twins = [twin.choices[tap.name] for twin in self.twins(rough, tap)]
         golden, real = self.golden.choices[tap.name], self.dump.frame(tap).real
         return ChoiceStage(golden, twins, real, self.dtype(tap.unit), self.tail)

@@ -6,7 +6,6 @@ Copied as it is, it would go on reading that module, whatever is done to the cop
 
 import copy
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial, update_wrapper
 from types import CellType, FunctionType, MethodType
 from typing import Any
@@ -14,6 +13,7 @@ from typing import Any
 from torch import nn
 
 _MODEL_PARTS = (nn.Module, nn.Parameter)
+_CARRIERS = (FunctionType, CellType, tuple, MethodType, partial)
 
 
 def _references(value: Any) -> list[Any]:
@@ -26,28 +26,35 @@ def _references(value: Any) -> list[Any]:
         defaults = (value.__kwdefaults__ or {}).values()
         return [*(value.__closure__ or ()), value.__defaults__, *defaults]
     if isinstance(value, CellType):
-        with suppress(ValueError):  # the variable has no value yet
+        try:
             return [value.cell_contents]
+        except ValueError:  # the variable has no value yet
+            return []
     return list(value) if isinstance(value, tuple) else []
 
 
-def _reaches_a_model(value: Any, seen: set[int]) -> bool:
-    if id(value) in seen:
-        return False
-    seen.add(id(value))
-    return isinstance(value, _MODEL_PARTS) or any(
-        _reaches_a_model(reference, seen) for reference in _references(value)
-    )
+def _reaches_a_model(value: Any) -> bool:
+    pending, seen = [value], set()
+    for value in pending:
+        if isinstance(value, _CARRIERS):
+            if id(value) not in seen:
+                seen.add(id(value))
+                pending += _references(value)
+        elif isinstance(value, _MODEL_PARTS):
+            return True
+    return False
 
 
 def rebound(hook: Any, counterpart: Callable[[Any], Any]) -> Any:
     """`hook`, with each module or parameter that it refers to replaced by its counterpart."""
+    if not _reaches_a_model(hook):
+        return hook
     cells: dict[int, CellType] = {}  # a function may refer to itself, through one of these
 
     def visit(value: Any) -> Any:
         if isinstance(value, _MODEL_PARTS):
             return counterpart(value)
-        if not _reaches_a_model(value, set()):
+        if not _reaches_a_model(value):
             return value
         if isinstance(value, CellType):
             if id(value) not in cells:

@@ -12,13 +12,18 @@ from kimi_ref.parity.surgery.closures import rebound
 from kimi_ref.weights.loading.on_demand import parameter_dtype
 
 M = TypeVar("M", bound=nn.Module)
+_CALLABLES = (FunctionType, MethodType, partial)
+
+
+def _below(child: str, paths: list[str]) -> list[str]:
+    return [path.partition(".")[2] for path in paths if path.partition(".")[0] == child]
 
 
 class _Copier:
     def __init__(self, dtype: torch.dtype | None, clone: bool) -> None:
         self.dtype, self.clone = dtype, clone
         self.copies: dict[int, Any] = {}  # by the id of the original module or parameter
-        self.modules: list[nn.Module] = []
+        self.callables: list[tuple[Any, Any]] = []  # in the copies: a table, and a key in it
 
     def _parameter(self, owner: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:
         """Always a new object, since `Module.to` and `requires_grad_` alter the one they find."""
@@ -31,11 +36,15 @@ class _Copier:
 
     def _module(self, module: M, paths: list[str]) -> M:
         twin = self.copies[id(module)] = object.__new__(type(module))
-        self.modules.append(twin)
-        twin.__dict__.update(
-            (key, value.copy() if isinstance(value, dict | set) else value)
-            for key, value in vars(module).items()
-        )
+        attributes = vars(twin)
+        attributes.update(vars(module))
+        for key, value in vars(module).items():
+            if isinstance(value, (dict, set)):  # a tuple is quicker than a union
+                attributes[key] = value.copy()
+            elif callable(value):
+                self.callables.append((attributes, key))
+        for hooks in twin._forward_pre_hooks, twin._forward_hooks:
+            self.callables += [(hooks, key) for key in hooks]
         for name, parameter in twin._parameters.items():
             if parameter is not None:
                 twin._parameters[name] = self._parameter(twin, name, parameter)
@@ -44,19 +53,16 @@ class _Copier:
                 dtype = self.dtype if buffer.is_floating_point() else None
                 twin._buffers[name] = buffer.to(dtype=dtype, copy=self.clone)
         for name, child in twin._modules.items():
-            below = [p.partition(".")[2] for p in paths if p.partition(".")[0] in (name, "")]
+            below = paths if "" in paths else _below(name, paths)
             if child is not None and below:
                 twin._modules[name] = self._module(child, below)
         return twin
 
     def copy(self, module: M, paths: Iterable[str]) -> M:
         root = self._module(module, list(paths))
-        for twin in self.modules:
-            tables: list[Any] = [vars(twin), twin._forward_pre_hooks, twin._forward_hooks]
-            for table in tables:
-                for key, value in table.items():
-                    if isinstance(value, FunctionType | MethodType | partial):
-                        table[key] = rebound(value, lambda part: self.copies.get(id(part), part))
+        for table, key in self.callables:
+            if isinstance(table[key], _CALLABLES):
+                table[key] = rebound(table[key], lambda part: self.copies.get(id(part), part))
         return root
 
 

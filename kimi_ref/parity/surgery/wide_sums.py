@@ -1,6 +1,5 @@
 """16-bit matrix products at float32's speed. Most CPUs have no 16-bit BLAS, and take 5x longer."""
 
-import copy
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -10,7 +9,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from kimi_ref.parity.surgery.edits import find
 from kimi_ref.text.mla import MLA
 from kimi_ref.text.moe import Experts
 from kimi_ref.vision.encoder import Block
@@ -41,9 +39,19 @@ def _widely(forward: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor
         return forward(*args, **kwargs)
 
 
+def _widen(module: nn.Module) -> None:
+    # Through a shallow copy: a cycle would keep the cast weights until the next collection.
+    shallow = object.__new__(type(module))
+    vars(shallow).update(vars(module))
+    vars(module)["forward"] = partial(_widely, shallow.forward)
+
+
 def widen_sums(root: nn.Module) -> None:
     """Alter a copy of a module that will run on a CPU, and will not be copied again."""
-    cores = [m.get_submodule("core") for kind in (MLA, Block) for m in find(root, kind)]
-    for module in [*find(root, nn.Linear), *(m.linear for m in find(root, Experts)), *cores]:
-        # Through a shallow copy: a cycle would keep the cast weights until the next collection.
-        module.forward = partial(_widely, copy.copy(module).forward)
+    for module in root.modules():
+        if isinstance(module, MLA | Block):
+            _widen(module.core)
+        elif isinstance(module, Experts):
+            _widen(module.linear)
+        elif isinstance(module, nn.Linear):
+            _widen(module)

@@ -29,7 +29,9 @@ def copy_as(x: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def decode_plain(weight: Tensor, dtype: torch.dtype = torch.float64) -> Tensor:
-    return weight if weight.dtype == dtype else copy_as(weight, dtype)
+    if weight.dtype == dtype:
+        return weight
+    return copy_as(weight, dtype) if weight.numel() >= 2**15 else weight.to(dtype).contiguous()
 
 
 def by_byte(nibbles: Tensor) -> Tensor:
