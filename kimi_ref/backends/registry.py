@@ -23,6 +23,7 @@ BUILT_IN = {
     "onnx": "onnx:OnnxBackend",
     "openvino": "openvino:OpenVinoBackend",
     "executorch": "executorch:ExecuTorchBackend",
+    "sglang": "sglang.backend:SGLang",
     "mlx": "mlx:MlxVlm",
     "mlx-lm": "mlx:MlxLm",
     "llamacpp": "llamacpp:LlamaCpp",

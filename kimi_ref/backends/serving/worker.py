@@ -68,6 +68,13 @@ class Worker:
         return {"stand_ins": sorted(stand_ins.USED)}
 
 
+def raised_at(error: Exception) -> str:
+    """The file and line. An error from another process brings them as an attribute."""
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    here = f"{'/'.join(Path(frame.filename).parts[-3:])}:{frame.lineno}"
+    return getattr(error, "raised_at", here)
+
+
 def _reply(method: Callable[..., dict[str, Any]], arguments: dict[str, Any]) -> dict[str, Any]:
     try:
         return {"result": method(**arguments)}
@@ -75,9 +82,7 @@ def _reply(method: Callable[..., dict[str, Any]], arguments: dict[str, Any]) -> 
         return {"refusal": str(refusal)}
     except Exception as error:
         traceback.print_exc()
-        frame = traceback.extract_tb(error.__traceback__)[-1]
-        where = "/".join(Path(frame.filename).parts[-3:])
-        return {"error": f"{type(error).__name__} at {where}:{frame.lineno}: {error}"}
+        return {"error": f"{type(error).__name__} at {raised_at(error)}: {error}"}
 
 
 def main(descriptor: int) -> None:

@@ -11,8 +11,10 @@ import sys
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
+from typing import Any
 
 from kimi_ref.backends.serving import loopback
+from kimi_ref.backends.serving.stand_ins import stand_in
 from kimi_ref.backends.sglang.absent import AbsentPackages
 from kimi_ref.interpreter import interpret_triton
 
@@ -22,6 +24,10 @@ _ENVIRONMENT = {
     "SGLANG_USE_CPU_ENGINE": "1",
     "SGLANG_ROPE_CACHE_FP32": "1",  # as on CUDA
     "TORCHDYNAMO_DISABLE": "1",
+}
+_SPECULATION_OPS = {
+    "reconstruct_tree": "reconstruct_indices_from_tree_mask",
+    "spec_tree": "verify_tree_greedy",
 }
 
 
@@ -62,6 +68,20 @@ def _set(module: str, name: str, value: object) -> None:
     setattr(found, name, value)
 
 
+def _list_torch_fallbacks() -> None:
+    """SGLang picks each of these ops' forms by itself. Those that lose a kernel are reported."""
+    from sglang.kernels.fused_op import BaseFusedOp
+
+    resolve = BaseFusedOp._resolve_forward_method
+
+    def listing(op: Any) -> Any:
+        if (form := resolve(op)) == op.forward_native and op._platform_method("cuda"):
+            return stand_in(f"{type(op).__name__} -> SGLang's torch form", form)
+        return form
+
+    BaseFusedOp._resolve_forward_method = listing
+
+
 @cache
 def prepare_sglang() -> None:
     """Call this before SGLang or Triton is imported."""
@@ -79,8 +99,14 @@ def prepare_scheduler() -> None:
     import torch
 
     torch.cuda.Stream = type("Stream", (), {"__new__": lambda *_, **__: None})  # type: ignore
+    torch.Tensor.pin_memory = lambda self: self  # type: ignore
+    _list_torch_fallbacks()
     _set("srt.layers.rotary_embedding.base", "_is_cpu", True)  # or it wants vLLM's kernel
     for module in ("cache_locs", "reconstruct_tree", "spec_tree"):
         _set(f"kernels.ops.speculative.{module}", "_is_xpu", True)  # their Triton forms
+    for module, op in _SPECULATION_OPS.items():
+        module = f"kernels.ops.speculative.{module}"
+        form = getattr(import_module(f"sglang.{module}"), f"{op}_triton")
+        _set(module, f"{op}_triton", stand_in(f"{op} -> SGLang's Triton form", form))
     _set("srt.arg_groups.mamba_hook", "_platform_supports_mamba_cache_extra_buffer", lambda: True)
     _set("srt.utils.numa_utils", "init_threads_binding", lambda **_: None)  # a NUMA node each

@@ -56,13 +56,20 @@ VLLM = {
     "positions": "position_ids",
 }
 
+_SGLANG_LATENT_NORMS = [f"{LAYER}.self_attn.{x}_a_layernorm" for x in ("q", "kv")]
+
+# Its dumper calls a module's first argument `inputs.0`, where `record` says `input`.
 SGLANG = {
     **_OTHERS,
-    **_same(*TOWER, "*model.norm"),
+    **_same(*TOWER, "*model.embed_tokens", "*model.norm", *_SGLANG_LATENT_NORMS),
+    **_same(*(f"{LAYER}.{name}.input" for name in ("self_attn", *FEED_FORWARDS))),
+    **_same(*(f"{norm}.input" for norm in _SGLANG_LATENT_NORMS)),
+    **{f"{norm}.inputs.0": f"{norm}.input" for norm in _SGLANG_LATENT_NORMS},
     **_layer(),
     f"{BLOCK}.attn": f"{BLOCK}.wo",
     f"{LAYER}.self_attn.inputs.hidden_states": f"{LAYER}.self_attn.input",
     **{f"{LAYER}.{name}.inputs.0": f"{LAYER}.{name}.input" for name in FEED_FORWARDS},
+    "*logits_processor": None,  # the model's own output again
     "*logits_processor.output.next_token_logits": "logits",
     "vision_tower.inputs.0": "pixel_values",
     "vision_tower.inputs.1": "grid_thws",
@@ -74,9 +81,9 @@ SGLANG = {
 SGLANG_K3 = {
     **SGLANG,
     f"{LAYER}.mlp": LAYER,
-    f"{LAYER}.mlp.inputs.0": f"{LAYER}.block_sparse_moe.input",
+    **{f"{LAYER}.mlp.{x}": f"{LAYER}.block_sparse_moe.input" for x in ("inputs.0", "input")},
     "*layers.0.mlp": "*layers.0.mlp",
-    "*layers.0.mlp.inputs.0": "*layers.0.mlp.input",
+    **{f"*layers.0.mlp.{x}": "*layers.0.mlp.input" for x in ("inputs.0", "input")},
 }
 
 
@@ -158,4 +165,9 @@ ENGINES: dict[str, dict[str, Any]] = {
 DEFAULTS = {
     "transformers.models.kimi_k25.modeling_kimi_k25": "transformers-k2.5",
     "transformers.models.kimi_linear.modeling_kimi_linear": "transformers-linear",
+    **{
+        f"sglang.srt.models.{module}": "sglang"
+        for module in ("deepseek_v2", "kimi_vl", "kimi_k25", "kimi_linear")
+    },
+    "sglang.srt.models.kimi_k3": "sglang-k3",
 }

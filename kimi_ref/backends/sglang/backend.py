@@ -1,0 +1,60 @@
+"""SGLang, through its own scheduler."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from kimi_ref.backends.base import Options
+from kimi_ref.backends.deviation import Deviation
+from kimi_ref.backends.serving.backend import ServingBackend
+from kimi_ref.errors import InputError
+from kimi_ref.model import Kimi
+from kimi_ref.parity.taps.idle import KERNEL_CHUNK
+
+
+class SGLang(ServingBackend):
+    name = "sglang"
+    packages = ("sglang",)
+    engine = "kimi_ref.backends.sglang.engine:Engine"
+    releases = ("kimi-vl", "kimi-k2", "kimi-k2.5", "kimi-linear", "kimi-k3", "kimi-k3.1")
+    deviations = (
+        Deviation(
+            "latent-eps",
+            ("kimi-vl", "kimi-k2.5", "kimi-linear", "kimi-k3", "kimi-k3.1"),  # K2's is 1e-6
+            "MLA's latent norms use `rms_norm_eps`, not 1e-6",
+            lambda config: {"latent_eps": config.text.norm_eps},
+        ),
+        Deviation(
+            "decay-clamp",
+            ("kimi-linear",),  # K3's bounded gate stays below the cap
+            "KDA's prefill caps the decay within 16 tokens at 2^126, in small batches",
+        ),
+        Deviation(
+            "routed-scale",
+            ("kimi-linear",),
+            "without a GPU, the routed experts lose `routed_scaling_factor`",
+        ),
+    )
+
+    def __init__(
+        self, model: Kimi, artifact: Path | None = None, options: Options | None = None
+    ) -> None:
+        super().__init__(model, artifact, options)
+        text = model.config.text
+        if text.indexer and self.interpreted:
+            self.close()
+            raise InputError(
+                "sglang: K3.1 needs a GPU: its sparse attention runs only in FlashMLA's or "
+                "TensorRT-LLM's kernels"
+            )
+        if text.indexer:
+            self.declare = ("fp8-kv-cache",)
+        # KDA's state is saved for reuse only at the end of a kernel's chunk. Otherwise any
+        # prefix is reused, and a few tokens show it.
+        block = KERNEL_CHUNK if text.kda else 4
+        self.capabilities = replace(self.capabilities, drafts=True, prefix_block=block)
+
+    def notes(self) -> Iterator[str]:
+        yield from super().notes()
+        if self.model.config.vision:
+            yield "SGLang is given text only, so its tower is not judged"
