@@ -16,7 +16,8 @@ class KernelMismatch(AssertionError):
     """A kernel differs from the golden function.
 
     `name` is the result or input at fault and `row` its first wrong row, where there is one.
-    `case` is the smallest failing case, if `check_kernel` found it.
+    `case` is the smallest failing case, if `check_kernel` found it, and `cases_run` counts the
+    drawn cases up to the first that failed.
     """
 
     __module__ = "kimi_ref.testing"
@@ -25,6 +26,7 @@ class KernelMismatch(AssertionError):
         super().__init__(message)
         self.name, self.row = name, row
         self.case: Any = None
+        self.cases_run = 0
 
 
 def is_float(leaf: Any) -> bool:

@@ -4,7 +4,7 @@ Only sizes, switches and one seed are drawn. The tensors follow from those, so a
 in few steps and can be replayed from one line.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -19,6 +19,8 @@ from kimi_ref.testing.mechanisms import get_mechanism
 from kimi_ref.testing.mechanisms.base import Draw
 from kimi_ref.weights.loading.loader import DTYPES
 
+Values = Mapping[str, Sequence[Any]]
+LARGE_EVERY = 20  # one case in this many is large
 LAYOUTS = ("contiguous", "sliced", "transposed")
 _SHARED: dict[str, Sequence[Any]] = {"layout": ("contiguous", *LAYOUTS), "data": range(2**16)}
 
@@ -56,8 +58,24 @@ def _lay_out(x: Tensor, layout: str) -> Tensor:
 
 def choices(mechanism: str) -> dict[str, list[Any]]:
     """What is drawn for a mechanism, with the values that each takes unless it is pinned."""
-    drawn = {**get_mechanism(mechanism).choices, "layout": LAYOUTS}
-    return {name: list(dict.fromkeys(values)) for name, values in drawn.items()}
+    usual = {**get_mechanism(mechanism).choices, "layout": LAYOUTS}
+    kinds = [usual, *large_values(mechanism, usual, {})]
+    return {name: list(dict.fromkeys(x for kind in kinds for x in kind[name])) for name in usual}
+
+
+def large_values(mechanism: str, drawn: Values, pinned: Container[str]) -> list[Values]:
+    """What each kind of large case draws from. There is none of a kind whose length is pinned
+    to something else."""
+    kinds: list[Values] = []
+    for large in get_mechanism(mechanism).large:
+        allowed = {
+            name: [x for x in values if name not in pinned or x in drawn[name]]
+            for name, values in large.items()
+            if name in drawn
+        }
+        if allowed.get("tokens") and allowed.get("cached", True):
+            kinds.append({name: allowed.get(name) or drawn[name] for name in drawn})
+    return kinds
 
 
 def _pinned(name: str, pin: Any, usual: Sequence[Any]) -> Sequence[Any]:
@@ -105,5 +123,9 @@ def cases(
     """Inputs of a mechanism. Each of its `choices` can be pinned to a value, or restricted to a
     list or a range."""
     drawn = values_to_draw(mechanism, dtype, device, pins)
-    values = st.tuples(*map(st.sampled_from, drawn.values())).map(partial(zip, drawn))
-    return values.map(lambda pairs: KernelCase(mechanism, dtype, device, dict(pairs)))
+    large = large_values(mechanism, drawn, pins)
+    kinds = st.sampled_from([drawn] * ((LARGE_EVERY - 1) * len(large) or 1) + large)
+    values = kinds.flatmap(lambda kind: st.tuples(*map(st.sampled_from, kind.values())))
+    return values.map(partial(zip, drawn)).map(
+        lambda pairs: KernelCase(mechanism, dtype, device, dict(pairs))
+    )

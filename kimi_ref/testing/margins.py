@@ -105,7 +105,7 @@ def _with_chosen_keys(indexer: Mechanism, call: Call, chosen: Tensor, tf32: bool
     _refuse(miscounted, chosen, "not top_k different keys, or all the visible ones if fewer")
 
     def scores(q: Tensor, keys: Tensor, head_weights: Tensor, mask: Tensor, top_k: int) -> Tensor:
-        return index_scores(q, keys, head_weights) * mask
+        return index_scores(q, keys, head_weights).masked_fill(~mask, 0)
 
     def could_choose(low: Tensor, high: Tensor) -> Tensor:
         rival = low.masked_fill(kept | ~mask, -torch.inf).amax(-1)

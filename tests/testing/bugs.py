@@ -98,10 +98,25 @@ def yarn_default(field, value):
 
 def quantised_by_its_maximum(q, latent, shared_key, kv_b, scale, mask, padding_counts=True):
     """The cache in 14-bit fixed point, with one scale for all of it."""
+    latent = latent.nan_to_num(0)
     used = latent if padding_counts or mask is None else latent[mask.any(1)]
     step = wide(used).abs().max() / 2**13
     rounded = ((wide(latent) / step).round() * step).to(latent.dtype)
     return honest.mla_split(q, rounded, shared_key, kv_b, scale, mask)
+
+
+def radix_top_k(q, keys, head_weights, mask, top_k, capacity=4096):
+    """Buckets the scores by the top 8 bits of their float16 form. Of the bucket in which the
+    cut falls, only the first `capacity` keys are kept to be compared more finely."""
+    matches = (wide(q).transpose(1, 2) @ wide(keys)[:, None].mT).clamp(min=0)
+    scores = (matches * head_weights.mT[..., None]).sum(1).masked_fill(~mask, -torch.inf)
+    bits = scores.half().view(torch.int16).int()
+    buckets = torch.where(bits < 0, bits ^ 0x7FFF, bits) >> 8
+    top_k = min(top_k, mask.shape[-1])
+    at_cut = buckets == buckets.topk(top_k).values[..., -1:]
+    dropped = at_cut & (at_cut.cumsum(-1) > capacity)
+    chosen = scores.masked_fill(dropped, -torch.inf).topk(top_k).indices
+    return chosen.where(mask.gather(-1, chosen), -1)
 
 
 def scaled_twice(x, weight, bias, config):
@@ -212,6 +227,12 @@ BUGS = {
     ),
     "32-whole_blocks_only": ("fp8", whole_blocks_only, {"rows": 1}),
     "33-nibbles_in_halves": ("int4", nibbles_in_halves, {"rows": 1, "columns": 32}),
+    "42-radix_top_k": ("indexer", radix_top_k, {"cached": 16384, "near_ties": True}),
+    "43-zero_times_nan": (
+        "mla",
+        partial(honest.mla_split, clear=lambda cache, mask: cache),
+        {"padded": True, "unused": "nan"},
+    ),
 }
 # The two GELUs differ by less than a 16-bit rounding, and row 19's fixed point is honest only
 # beside float16.

@@ -153,6 +153,11 @@ def indexer(q, keys, head_weights, mask, top_k, hidden=-torch.inf):
     return chosen.where(mask.gather(-1, chosen), -1).int()
 
 
+def clear(cache, mask):
+    """Masking a score is not enough: its weight of zero times NaN is NaN."""
+    return cache if mask is None else cache.where(mask.sum(1)[..., None] > 0, 0)
+
+
 def expand(q, latent, shared_key, kv_b, mask):
     """q, k, v as [B, H, T, width], and the mask."""
     (_, length, heads, width), keys = q.shape, latent.shape[1]
@@ -166,6 +171,7 @@ def expand(q, latent, shared_key, kv_b, mask):
 
 def mla_sdpa(q, latent, shared_key, kv_b, scale, mask):
     """Absorbed, with values as wide as keys so that the flash kernel is chosen."""
+    latent, shared_key = clear(latent, mask), clear(shared_key, mask)
     heads, nope = q.shape[2], q.shape[3] - shared_key.shape[-1]
     up = kv_b.reshape(heads, -1, kv_b.shape[1])
     mask = expand(q, latent, shared_key, kv_b, mask)[-1]
@@ -176,9 +182,9 @@ def mla_sdpa(q, latent, shared_key, kv_b, scale, mask):
     return (out[..., : latent.shape[-1]] @ up[:, nope:].mT).transpose(1, 2)
 
 
-def mla_split(q, latent, shared_key, kv_b, scale, mask, report=lambda lse, empty: lse):
+def mla_split(q, latent, shared_key, kv_b, scale, mask, report=lambda lse, empty: lse, clear=clear):
     """Attends to the cached and to the new keys apart, and merges by log-sum-exp."""
-    q, k, v, mask = expand(q, latent, shared_key, kv_b, mask)
+    q, k, v, mask = expand(q, clear(latent, mask), clear(shared_key, mask), kv_b, mask)
     cached, outs, sums = k.shape[2] - q.shape[2], [], []
     for part in [slice(cached)] * (cached > 0) + [slice(cached, None)]:
         empty = ~mask[..., part].any(-1, keepdim=True)
@@ -187,6 +193,14 @@ def mla_split(q, latent, shared_key, kv_b, scale, mask, report=lambda lse, empty
         outs.append(wide(scores.softmax(-1).to(v.dtype) @ v[:, :, part]))
         sums.append(report(scores.logsumexp(-1, True).masked_fill(empty, -torch.inf), empty))
     return (torch.stack(sums).softmax(0) * torch.stack(outs)).sum(0).to(v.dtype).transpose(1, 2)
+
+
+def merge_attention(prefix_out, prefix_lse, suffix_out, suffix_lse):
+    """Divides once, after the weighted sum."""
+    top = prefix_lse.maximum(suffix_lse).detach()
+    a, b = (prefix_lse - top).exp()[..., None], (suffix_lse - top).exp()[..., None]
+    out = (a * prefix_out + b * suffix_out) / (a + b)
+    return out.to(prefix_out.dtype), top + (a + b)[..., 0].log()
 
 
 def turn(x, angles):
@@ -356,6 +370,7 @@ KERNELS = {
     "indexer": indexer,
     "mla-sdpa": mla_sdpa,
     "mla-split": mla_split,
+    "merge_attention": merge_attention,
     "rope": rope,
     "rms_norm": rms_norm,
     "router": router,

@@ -17,6 +17,7 @@ from kimi_ref.testing.mechanisms.base import (
     FEW_TOKENS,
     FLAG,
     GRIDS,
+    LONG,
     TOKENS,
     WIDTHS,
     Draw,
@@ -39,9 +40,32 @@ def mla(
     *,
     form: Callable[..., Tensor] = expanded_mla,
 ) -> Tensor:
-    """`expanded_mla` with its mask [B, T, S] as a tensor. None: the last T queries, causal."""
-    visible = None if mask is None else lambda rows: mask[:, rows]
-    return form(q, latent, shared_key, kv_b, scale, visible)
+    """`expanded_mla` with its mask [B, T, S] as a tensor. None: the last T queries, causal.
+
+    A slot that no query sees may hold anything, even NaN.
+    """
+    if mask is None:
+        return form(q, latent, shared_key, kv_b, scale, None)
+    latent, shared_key = (clear_unused(x, mask) for x in (latent, shared_key))
+    return form(q, latent, shared_key, kv_b, scale, lambda rows: mask[:, rows])
+
+
+def clear_unused(cache: Tensor, mask: Tensor) -> Tensor:
+    """cache [B, S, width], with zeros in the slots that mask [B, T, S] hides from every query."""
+    return cache.masked_fill(~mask.any(1)[..., None], 0)
+
+
+def merge_attention(
+    prefix_out: Tensor, prefix_lse: Tensor, suffix_out: Tensor, suffix_lse: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Attention over all keys, from attention over two parts of them.
+
+    Each part gives its output [N, H, V] and the natural log of its sum of exp(score) [N, H], which
+    is -inf if it has no key. The results are the same two for the whole.
+    """
+    sums = torch.stack([prefix_lse, suffix_lse])
+    out = (sums.softmax(0)[..., None] * torch.stack([prefix_out, suffix_out])).sum(0)
+    return out.to(prefix_out.dtype), sums.logsumexp(0)
 
 
 def rope(x: Tensor, positions: Tensor, config: RopeConfig) -> Tensor:
@@ -99,7 +123,8 @@ def _visible_keys(d: Draw) -> tuple[Tensor, Tensor]:
     if d.packed:
         sequence = (d.uniform(len(keys)) < 2 / len(keys)).cumsum(0)
         mask &= sequence[first:, None] == sequence
-    return mask, torch.where(keys[:, None] < starts, 100, 1)
+    garbage = {"large": 100, "nan": torch.nan}[d.unused]
+    return mask, torch.where(keys[:, None] < starts, garbage, 1).to(d.dtype)
 
 
 def _mla(d: Draw) -> tuple[Any, ...]:
@@ -128,7 +153,32 @@ def _indexer(d: Draw) -> tuple[Any, ...]:
     if d.repeated_key:  # so that scores tie
         keys = keys[:, d.integers(mask.shape[2], high=mask.shape[2]) // 3]
     q = d.normal(d.batch, d.tokens, d.heads, d.key_dim, times=d.amplitude)
-    return q, keys * garbage, d.normal(d.batch, d.tokens, d.heads), mask, d.top_k
+    head_weights = d.normal(d.batch, d.tokens, d.heads)
+    if d.near_ties:
+        # The key of rank n scores 1 / 2n above a common level. However wide a kernel's buckets of
+        # scores are, most keys share one, and a few in it stand clear of round-off.
+        rank = 1 + d.uniform(*keys.shape[:2], 1).argsort(1)
+        keys = (keys[:, :1].abs() * (1 + 0.5 / rank.double())).to(d.dtype)
+        q, head_weights = q.abs(), head_weights.abs()
+    return q, keys * garbage, head_weights, mask, d.top_k
+
+
+def _merge(d: Draw) -> tuple[Any, ...]:
+    shape = (d.tokens, d.heads)
+    level = d.normal(*shape, times=d.score_size, dtype=d.wide)
+    empty_part = d.integers(*shape, high=3) * d.empty  # 0 is neither
+    args = []
+    for part in (1, 2):
+        out = d.normal(*shape, d.value_dim, times=d.amplitude)
+        lse, empty = level + d.normal(*shape, times=d.score_gap, dtype=d.wide), empty_part == part
+        args += [out.masked_fill(empty[..., None], 100), lse.masked_fill(empty, -torch.inf)]
+    return tuple(args)
+
+
+def _rounded_merge(round_off: RoundOff, *args: Tensor, **kwargs: Tensor) -> tuple[Tensor, Tensor]:
+    """The logarithm of a rounded sum errs by a rounding of 1, however near zero it is."""
+    out, lse = merge_attention(*args, **kwargs)
+    return out, lse + round_off(torch.ones_like(lse), upcast=True)
 
 
 def _vision_attention(d: Draw) -> tuple[Any, ...]:
@@ -160,7 +210,9 @@ _KEYS = {
     "packed": (False, *FLAG),
     "repeated_key": (False, False, *FLAG),
     "amplitude": AMPLITUDES,
+    "unused": ("large", "nan"),
 }
+_DECODE = {"tokens": (1, 2), "batch": (2,), "packed": (False,), "repeated_key": (False,)}
 
 MECHANISMS = {
     "mla": Mechanism(
@@ -168,6 +220,7 @@ MECHANISMS = {
         other_forms=(partial(mla, form=absorbed_mla),),
         with_round_off=_rounded_mla,
         build=_mla,
+        large=({**_DECODE, "cached": (4100,), "amplitude": (1e-3, 1.0)}, LONG),
         choices={
             **_KEYS,
             "heads": COUNTS,
@@ -183,7 +236,32 @@ MECHANISMS = {
         golden=indexer,
         outputs=("chosen",),
         build=_indexer,
-        choices={**_KEYS, "heads": (*COUNTS, 32), "key_dim": WIDTHS, "top_k": (1, 2, 5, 16, 64)},
+        large=(
+            {**_DECODE, "cached": (16384,), "near_ties": (True,), "top_k": (64, 512, 2048)},
+            LONG,
+        ),
+        choices={
+            **_KEYS,
+            "heads": (*COUNTS, 32),
+            "key_dim": WIDTHS,
+            "top_k": (1, 2, 5, 16, 64),
+            "near_ties": (False, *FLAG),
+        },
+    ),
+    "merge_attention": Mechanism(
+        golden=merge_attention,
+        outputs=("out", "lse"),
+        with_round_off=_rounded_merge,
+        build=_merge,
+        choices={
+            "tokens": FEW_TOKENS,
+            "heads": COUNTS,
+            "value_dim": WIDTHS,
+            "empty": FLAG,
+            "score_size": (1.0, 200.0),  # exp overflows float32 at 89
+            "score_gap": (1.0, 1.0, 30.0),
+            "amplitude": AMPLITUDES,
+        },
     ),
     "vision_attention": Mechanism(
         golden=vision_attention,

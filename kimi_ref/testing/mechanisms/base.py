@@ -21,6 +21,8 @@ AMPLITUDES = (1.0, 1.0, 1e-3, 4.0)
 _CHUNK_EDGES = [edge + step for edge in (16, 32, 64, 128) for step in (-1, 0, 1)]
 TOKENS = tuple(sorted([*range(1, 131), *[1] * 50, *[2, 3, 4] * 12, *_CHUNK_EDGES * 10]))
 FEW_TOKENS = (1, 1, 2, 3, 7, 16, 17, 33, 65)
+# A large case draws from such values in place of the usual ones, and is kept small on other axes.
+LONG = {"tokens": (257, 300, 513), "batch": (1, 2), "heads": (1,)}
 GRIDS = {
     "items": COUNTS,
     "frames": (1, 1, 2, 3, 4),
@@ -103,6 +105,7 @@ class Mechanism:
     golden: Callable[..., Any]
     outputs: tuple[str, ...] = ("out",)
     choices: Mapping[str, Sequence[Any]] = field(default_factory=dict)
+    large: Sequence[Mapping[str, Sequence[Any]]] = (LONG,)  # the kinds of large case
     build: Callable[[Draw], tuple[Any, ...]] = lambda draw: ()
     aliases: tuple[Callable[..., Any], ...] = ()  # other functions that a user may name it by
     other_forms: tuple[Callable[..., Any], ...] = ()  # their round-off is allowed too
