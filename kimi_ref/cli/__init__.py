@@ -27,6 +27,7 @@ COMMANDS = {
     "inspect": "check a checkpoint against its config, from headers alone",
     "export": "write vision and text graphs as .pt2, ONNX or ExecuTorch",
     "check": "run an exported artifact or a backend on drawn inputs, and judge it",
+    "kernels": "check the Triton kernels of fla, vLLM or SGLang, with or without a GPU",
 }
 BAD_INPUT, CRASHED, INTERRUPTED = 2, 4, 130
 STATUSES = "exit status: 0 pass, 1 fail, 2 bad input, 3 inconclusive, 4 internal error"

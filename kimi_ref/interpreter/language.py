@@ -20,12 +20,34 @@ BUILDER = Builder()
 # These have the shape of their operands broadcast together, which NumPy finds by itself.
 ELEMENTWISE = {
     *replay.OPERATORS,
-    *"__neg__ __invert__ to cast where minimum maximum clamp fma load store".split(),
-    *"abs exp exp2 log log2 sqrt rsqrt sin cos floor ceil".split(),
+    *(
+        "__neg__",
+        "__invert__",
+        "to",
+        "cast",
+        "where",
+        "minimum",
+        "maximum",
+        "clamp",
+        "fma",
+        "load",
+        "store",
+    ),
+    *("abs", "exp", "exp2", "log", "log2", "sqrt", "rsqrt", "sin", "cos", "floor", "ceil"),
 }
 SHAPING = {
-    *"__getitem__ arange full broadcast_to expand_dims reshape trans permute dot".split(),
-    *"program_id num_programs make_block_ptr advance".split(),
+    *(
+        "__getitem__",
+        "arange",
+        "full",
+        "broadcast_to",
+        "expand_dims",
+        "reshape",
+        "trans",
+        "permute",
+        "dot",
+    ),
+    *("program_id", "num_programs", "make_block_ptr", "advance"),
 }
 
 

@@ -25,6 +25,7 @@ LEVELS = [
     {"parity"},
     {"export", "testing"},
     {"backends"},
+    {"kernel_checks"},
     {"cli", "pytest_plugin"},
     {"__main__"},
 ]
