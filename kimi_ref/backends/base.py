@@ -84,8 +84,8 @@ class Backend(ABC):
         adds, such as `logit_positions`, are returned too.
         """
 
-    def weights(self) -> Mapping[str, Tensor] | None:
-        """The artifact's own weights by their released names, if they can be read back."""
+    def weights(self) -> Mapping[str, Tensor] | Path | None:
+        """The artifact's own weights by their released names, or a checkpoint that holds them."""
         return None
 
     def version(self) -> str | None:

@@ -27,6 +27,7 @@ BUILT_IN = {
     "mlx": "mlx:MlxVlm",
     "mlx-lm": "mlx:MlxLm",
     "llamacpp": "llamacpp:LlamaCpp",
+    "vllm": "vllm.backend:Vllm",
 }
 
 

@@ -17,7 +17,7 @@ from kimi_ref.parity.taps.idle import KERNEL_CHUNK
 
 def standard_traffic(config: Config, able: Capabilities, seed: int = 0) -> list[Traffic]:
     a, b = config.vision.merge_size if config.vision else (1, 1)
-    block = able.prefix_block
+    block = max(able.prefix_block, KERNEL_CHUNK)
     # Requests that join and leave, with prompts and an image that are split over passes.
     mixed = (
         Request(tokens=5, steps=2),
@@ -26,12 +26,12 @@ def standard_traffic(config: Config, able: Capabilities, seed: int = 0) -> list[
     )
     # A prompt longer than KDA's chunk, whose prefix a later request takes from the cache.
     warm = (
-        Request(shared=block, tokens=max(3, KERNEL_CHUNK + 3 - block)),
+        Request(shared=block, tokens=3),
         Request(shared=block, tokens=2, steps=1, delay=ALONE),
     )
     wanted = [Traffic(requests=mixed, chunk=10), Traffic(requests=warm)]
     if able.drafts:
-        wanted.append(Traffic(requests=(Request(tokens=8, steps=6),), drafts=4, kept=2))
+        wanted.append(Traffic(requests=(Request(tokens=12, steps=6),), drafts=4, kept=2))
     return [replace(traffic, seed=seed).within(able, config) for traffic in wanted]
 
 

@@ -76,10 +76,10 @@ class Traffic:
         prompt = text(request.shared, 0) + drawn["input_ids"][0].tolist()
         answer = text(request.steps + 1, 2 * n + 2)
         if self.drafts:
-            # Quotes from the prompt: each one's first token calls up a draft, which outruns it.
+            # Quotes from the prompt: each calls up a draft, and then leaves it by skipping a word.
             words = [token for token in prompt if token != config.media_token_id]
             quotes = (divmod(at, self.kept + 1) for at in range(len(answer)))
-            answer = [words[(quote + at) % len(words)] for quote, at in quotes]
+            answer = [words[(quote * (self.kept + 2) + at) % len(words)] for quote, at in quotes]
         if request.grids:
             images = placed_images(config, prompt, drawn["pixel_values"], drawn["grid_thws"])
         return Job(prompt, answer, request.delay, tuple(images))

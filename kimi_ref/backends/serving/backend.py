@@ -40,7 +40,7 @@ class ServingBackend(Backend):
 
     serves = True
     engine: ClassVar[str]  # "module:class" of its `worker.Engine`
-    precisions: ClassVar[tuple[str, ...]] = ("bfloat16", "float16", "float32")
+    precisions: ClassVar[tuple[str, ...]] = ("bfloat16", "float16", "float32")  # the default first
     environment: ClassVar[Mapping[str, str]] = {}  # set for the engine, with or without a GPU
 
     def __init__(
@@ -68,6 +68,8 @@ class ServingBackend(Backend):
                 f"{self.packages[0]}, such as the one that scripts/setup-engines builds"
             ) from error
         self._version, self.interpreted = found["version"], not found["gpu"]
+        if not (self.interpreted or self.options.precision):
+            self.precision = precision = "bfloat16"  # GPU kernels seldom take float32
         self.capabilities = Capabilities(traffic=True, steps=True, max_tokens=MAX_TOKENS)
         folder = str(self.checkpoint(Path(self._scratch.name) / "checkpoint"))
         ranks, corrections = self.options.ranks, list(self.options.corrections)
@@ -126,6 +128,9 @@ class ServingBackend(Backend):
         self._reached.update(tally(workload, trace))
         return trace
 
+    def weights(self) -> Path | None:
+        return self.artifact
+
     def version(self) -> str | None:
         return self._version
 
@@ -138,7 +143,7 @@ class ServingBackend(Backend):
         if self._decoded:
             yield "the engine was given the checkpoint's weights decoded"
         if self._reached:
-            yield "served " + ", ".join(f"{n:,} {what}" for what, n in self._reached.items())
+            yield "; ".join(f"{what}: {n:,}" for what, n in self._reached.items())
 
     def close(self) -> None:
         self._worker.stop()

@@ -31,7 +31,7 @@ def tally(workload: Workload, trace: Mapping[str, Tensor]) -> Counter[str]:
     kept = sum(path_of[row] in asked for row in range(len(ids)))
     return Counter(
         {
-            "requests": len(workload.jobs),
+            "requests served": len(workload.jobs),
             "passes": trace["step_lengths"].numel() if "step_lengths" in trace else 1,
             "tokens taken from the prefix cache": max(0, wanted - kept),
             "draft tokens rejected": len(ids) - kept,

@@ -76,6 +76,7 @@ def _stand_in() -> None:
     Prefill._ragged_sdpa = stand_in(
         "MLA's prefill attention: vLLM's torch form", Prefill._ragged_sdpa
     )
+    Prefill.supports_out = lambda _: False  # it claims to, and then refuses for cached context
     merge_attn_states._merge_attn_states_torch = stand_in(
         "_C.merge_attn_states: vLLM's Triton form", triton_merge_attn_states.merge_attn_states
     )

@@ -111,6 +111,8 @@ def outputs(name: str, output: Any, logits_as: str = "") -> Iterator[tuple[str, 
         others = list(fields.items())[1:]
         yield from ((f"{name}:{field}", x) for field, x in others if isinstance(x, Tensor))
         output, name = next(iter(fields.values())), "output" if name == logits_as else name
+    if name == logits_as and type(output) is tuple and isinstance(output[-1], list):
+        output = (*output[:-1], *output[-1])  # the states of several layers, for a drafter
     yield from _tensors(name, output)
     for part in output if type(output) is tuple and name.endswith("self_attn") else ():
         if LAYER_CACHE_FIELDS & set(getattr(part, "_fields", ())):

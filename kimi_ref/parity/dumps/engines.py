@@ -47,6 +47,10 @@ VLLM = {
     f"{LAYER} + {LAYER}:1": LAYER,
     # K3 fuses its norms with the mix of residuals, so their outputs are seen only as inputs.
     **_same(*(f"{LAYER}.{name}.input" for name in ("self_attn", *FEED_FORWARDS))),
+    # Its latent norms, where they are not fused. Their eps is too small a thing to see elsewhere.
+    **_same(
+        *(f"{LAYER}.self_attn.{x}_a_layernorm{end}" for x in ("q", "kv") for end in ("", ".input"))
+    ),
     f"{LAYER}.self_attn.state": {
         "tap": f"{LAYER}.self_attn.cache.state",
         "rearrange": "s h v k -> s h k v",

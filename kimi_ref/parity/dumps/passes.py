@@ -53,6 +53,11 @@ class _Pass(NamedTuple):
             if given.numel() and not -tokens <= given.min() <= given.max() < tokens:
                 raise InputError(f"logit_positions: out of range for a pass of {tokens} tokens")
             rows = grid.gather(1, given.expand(batch, -1) % tokens).flatten()
+        elif all(s.logits is not None for s in self.segments):
+            own = zip(
+                self.kept.split([s.length for s in self.segments]), self.segments, strict=True
+            )
+            rows = torch.cat([kept[len(kept) - (s.logits or 0) :] for kept, s in own])
         elif count == len(self.segments) and batch == 1:
             rows = self.kept[torch.tensor([s.length for s in self.segments]).cumsum(0) - 1]
         elif count == len(self.kept):

@@ -20,6 +20,7 @@ import torch
 from torch import Tensor, nn
 
 from kimi_ref.errors import InputError
+from kimi_ref.parity.dumps import vllm
 from kimi_ref.parity.dumps.calls import (
     CacheLog,
     arguments,
@@ -162,7 +163,9 @@ class Recording(Dump):
             return False
         if ":" in name:  # a module's further outputs mean something only to a name map
             return self._names.asks_for(name) and (
-                self._wants(name.partition(":")[0]) or bool({"standard", "all"} & {*self._taps})
+                self._wants(name.partition(":")[0])
+                or bool({"standard", "all"} & {*self._taps})
+                or (name.startswith("logits:") and "drafter" in self._taps)
             )
         return any(self._selects(glob, name) for glob in self._taps)
 
@@ -243,7 +246,9 @@ def _frozen(segment: Segment) -> Segment:
         None if x is None else x.tolist() if hasattr(x, "tolist") else list(x)
         for x in (segment.tokens, segment.slots)
     )
-    return Segment(segment.request, int(segment.start), int(segment.length), tokens, slots)
+    return Segment(
+        segment.request, int(segment.start), int(segment.length), tokens, slots, segment.logits
+    )
 
 
 def _first_float(name: str, args: Any, kwargs: Mapping[str, Any]) -> Iterator[tuple[str, Tensor]]:
@@ -277,6 +282,8 @@ def record(
     """
     if not isinstance(module, nn.Module):
         raise InputError(f"module: expected a torch.nn.Module, got {type(module).__name__}")
+    if vllm.is_vllm_model(module):
+        names, traffic = names or vllm.names_for(module), traffic or vllm.segments
     if names is None and not prefix:
         names = DEFAULTS.get(type(module).__module__)
     globs = [taps] if isinstance(taps, str) else list(taps)

@@ -26,6 +26,7 @@ class Segment(NamedTuple):
     length: int
     tokens: Sequence[int] | None = None
     slots: Sequence[int] | None = None
+    logits: int | None = None  # how many of its last rows get logits, if the head runs apart
 
 
 class _Rows:

@@ -1,0 +1,92 @@
+"""vLLM's own scheduler and runner, driven through a workload."""
+
+from __future__ import annotations
+
+import gc
+from pathlib import Path
+from typing import Any
+
+from kimi_ref.backends.serving import stand_ins
+from kimi_ref.backends.serving.worker import Setup
+from kimi_ref.backends.serving.workload import Job, Workload
+
+PREFIX_BLOCK = 16
+MAX_REQUESTS = 8
+
+
+class Engine:
+    def __init__(self, setup: Setup) -> None:
+        if setup.interpreted:
+            from kimi_ref.backends.vllm.without_gpu import prepare_vllm
+
+            prepare_vllm()
+        from kimi_ref.backends.vllm.media import skip_image_processors
+
+        skip_image_processors()
+        self._setup = setup
+        self._llm: Any = None
+        self._load(drafts=0)
+
+    def _load(self, drafts: int) -> None:
+        """Speculation changes the layout of the caches, so it needs an engine of its own."""
+        from vllm import LLM
+
+        if self._llm is not None:
+            self._llm.llm_engine.engine_core.shutdown()
+            self._llm = None
+            gc.collect()
+        setup, self._drafts = self._setup, drafts
+        lookup = {"method": "ngram", "num_speculative_tokens": drafts, "prompt_lookup_max": 1}
+        self._llm = LLM(
+            setup.checkpoint,
+            dtype=setup.precision,
+            tensor_parallel_size=setup.ranks,
+            speculative_config=lookup if drafts else None,
+            worker_extension_cls="kimi_ref.backends.vllm.rank.Rank",
+            enforce_eager=True,  # CUDA graphs skip hooks
+            async_scheduling=False,
+            enable_prefix_caching=True,
+            block_size=PREFIX_BLOCK if setup.interpreted else None,
+            prefix_match_unit=PREFIX_BLOCK,
+            max_model_len=setup.max_tokens + 1 + drafts,
+            max_num_batched_tokens=setup.max_tokens,
+            max_num_seqs=MAX_REQUESTS,
+            load_format="safetensors",
+            skip_tokenizer_init=True,
+            skip_mm_profiling=True,
+            mm_processor_cache_gb=0,
+            mm_device_do_normalize=False,
+        )
+        self._llm.collective_rpc("kimi_ref_correct", args=(setup.corrections,))
+
+    def serve(self, workload: Workload, trace: Path) -> None:
+        from vllm import SamplingParams
+
+        from kimi_ref.backends.vllm.media import engine_input
+
+        if workload.drafts != self._drafts:
+            self._load(workload.drafts)
+        engine = self._llm.llm_engine
+        engine.reset_prefix_cache()
+        engine.reset_encoder_cache()
+        scheduler = engine.engine_core.engine_core.scheduler
+        scheduler.max_num_scheduled_tokens = min(
+            workload.chunk or self._setup.max_tokens, self._setup.max_tokens
+        )
+
+        def submit(n: int, job: Job) -> None:
+            greedy = SamplingParams(
+                max_tokens=len(job.answer), temperature=0, ignore_eos=True, detokenize=False
+            )
+            engine.add_request(str(n), engine_input(job, engine.model_config), greedy)
+
+        def step() -> bool:
+            engine.step()
+            return engine.has_unfinished_requests()
+
+        self._llm.collective_rpc(
+            "kimi_ref_start", args=([job.ids for job in workload.jobs], str(trace))
+        )
+        workload.drive(submit, step)
+        for used in self._llm.collective_rpc("kimi_ref_stop"):
+            stand_ins.USED.update(used)
