@@ -12,6 +12,7 @@ from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
+from unittest.mock import patch
 
 from kimi_ref.backends.serving import loopback
 from kimi_ref.backends.serving.stand_ins import stand_in
@@ -68,6 +69,12 @@ def _set(module: str, name: str, value: object) -> None:
     setattr(found, name, value)
 
 
+def _admit_cpu_tensors(module: str, name: str) -> None:
+    """The launcher of a Triton kernel that raises unless its tensors say they are on a device."""
+    launch = getattr(import_module(f"sglang.{module}"), name)
+    _set(module, name, patch("torch.Tensor.is_xpu", True)(launch))
+
+
 def _list_torch_fallbacks() -> None:
     """SGLang picks each of these ops' forms by itself. Those that lose a kernel are reported."""
     from sglang.kernels.fused_op import BaseFusedOp
@@ -101,6 +108,8 @@ def prepare_scheduler() -> None:
     torch.cuda.Stream = type("Stream", (), {"__new__": lambda *_, **__: None})  # type: ignore
     torch.Tensor.pin_memory = lambda self: self  # type: ignore
     _list_torch_fallbacks()
+    for name in ("fused_mamba_state_scatter_with_mask", "fused_conv_window_scatter_with_mask"):
+        _admit_cpu_tensors("kernels.ops.mamba.mamba_state_scatter_triton", name)
     _set("srt.layers.rotary_embedding.base", "_is_cpu", True)  # or it wants vLLM's kernel
     for module in ("cache_locs", "reconstruct_tree", "spec_tree"):
         _set(f"kernels.ops.speculative.{module}", "_is_xpu", True)  # their Triton forms
