@@ -129,5 +129,6 @@ def open_dump(
             for passes in one.ranks
         ]
         passes = merge_ranks(ranks, shards)
-        entries = join_passes(passes, set_aside) if saved[0].in_passes else passes[0]
+        first = saved[0]
+        entries = join_passes(passes, set_aside, first.segments) if first.in_passes else passes[0]
     return Dump(where, entries, set_aside)

@@ -79,6 +79,7 @@ SGLANG = {
     "vision_tower.inputs.1": "grid_thws",
     "language_model.inputs.input_embeds": "inputs_embeds",
     "positions": "position_ids",
+    **dict.fromkeys(["rids", "seq_lens", "req_pool_indices"]),  # they are read as the traffic
 }
 
 # K3's MoE is called `mlp` there, and adds the stream to its output. Only layer 0 is dense.
@@ -115,6 +116,12 @@ def _tensorrt_k3_decoder(theirs: str) -> dict[str, str]:
     return {
         **_layer(*layers),
         f"{layers[0]}.linear_attn": f"{layers[1]}.self_attn",
+        # Later versions fuse the norms with the mix of residuals, so they are seen only as inputs.
+        f"{layers[0]}.linear_attn.input": f"{layers[1]}.self_attn.input",
+        **{
+            f"{layers[0]}.{name}.input": f"{layers[1]}.{name}.input"
+            for name in ("self_attn", *FEED_FORWARDS)
+        },
         layers[0]: layers[1],
         f"{theirs}.norm": f"{ours}.norm",
     }
@@ -174,4 +181,13 @@ DEFAULTS = {
         for module in ("deepseek_v2", "kimi_vl", "kimi_k25", "kimi_linear")
     },
     "sglang.srt.models.kimi_k3": "sglang-k3",
+    **{
+        f"tensorrt_llm._torch.models.modeling_{module}": names
+        for module, names in {
+            "deepseekv3": "tensorrt-llm",
+            "kimi_k25": "tensorrt-llm",
+            "kimi_linear": "tensorrt-llm-k3",  # it holds K3's text model
+            "kimi_k3_vl": "tensorrt-llm-k3",
+        }.items()
+    },
 }

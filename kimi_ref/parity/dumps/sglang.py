@@ -6,16 +6,23 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from torch import Tensor
+
 from kimi_ref.errors import InputError
 from kimi_ref.parity.dumps.entry import Entries, Entry, SetAside
 from kimi_ref.parity.dumps.formats import load_torch
+from kimi_ref.parity.dumps.sglang_batches import Batch, batch_segments
 from kimi_ref.parity.dumps.steps import join_calls
+from kimi_ref.parity.dumps.traffic import Segment
 from kimi_ref.parity.dumps.values import as_entry, mapping_entries
 
 HOOKED = "non_intrusive__"
 # Dumped again by every module that is given one.
 PER_PASS = ("input_ids", "positions", "seq_lens", "req_pool_indices", "rids")
 BATCH_FIELD = re.compile(r".*\.forward_batch_info\.")
+
+Step = dict[str, list[Path]]
+"""The dumper's files of one forward pass: for each name, one for each time that it was dumped."""
 
 
 def file_tags(path: Path) -> dict[str, str]:
@@ -49,17 +56,19 @@ def _name(tags: dict[str, str]) -> str:
     return re.sub(r"\.output\.(\d+)$", r":\1", name)
 
 
+def _value(path: Path) -> Any:
+    saved = load_torch(path)
+    return saved.get("value") if isinstance(saved, Mapping) else saved
+
+
 def _dumped(path: Path, name: str) -> Entry:
-    def load() -> Entry:
-        saved = load_torch(path)
-        return as_entry(name, saved.get("value") if isinstance(saved, Mapping) else saved)
-
     # Loaded again to be read, since a process cannot keep so many files mapped.
-    return Entry(name, load().shape, lambda: load().read())
+    shape = as_entry(name, _value(path)).shape
+    return Entry(name, shape, lambda: as_entry(name, _value(path)).read())
 
 
-def dumper_ranks(files: list[Path], set_aside: SetAside) -> list[list[Entries]]:
-    """Each rank's passes, from the dumper's one file for each tensor."""
+def dumper_steps(files: list[Path]) -> list[list[Step]]:
+    """Each rank's forward passes."""
     found = []
     for path in files:
         tags = file_tags(path)
@@ -71,9 +80,37 @@ def dumper_ranks(files: list[Path], set_aside: SetAside) -> list[list[Entries]]:
         found.append((rank, step, index, _name(tags), path))
     ranks: Any = defaultdict(lambda: defaultdict(lambda: defaultdict(list)))
     for rank, step, _, name, path in sorted(found):
-        if not (calls := ranks[rank][step][name]) or name not in PER_PASS:
-            calls.append(_dumped(path, name))
-    return [[join_calls(calls, set_aside) for calls in steps.values()] for steps in ranks.values()]
+        ranks[rank][step][name].append(path)
+    return [[dict(step) for step in steps.values()] for steps in ranks.values()]
+
+
+def step_entries(step: Step, set_aside: SetAside) -> Entries:
+    calls = {
+        name: [_dumped(path, name) for path in (paths[:1] if name in PER_PASS else paths)]
+        for name, paths in step.items()
+    }
+    return join_calls(calls, set_aside)
+
+
+def _batch(step: Step) -> Batch:
+    if len(step["req_pool_indices"]) > 1:  # the model alone is handed them, once
+        raise InputError(
+            f"{step['req_pool_indices'][1].name}: a second forward pass in one step, as "
+            "FlashInfer's autotuning runs; add --disable-flashinfer-autotune"
+        )
+    values = (_value(step[name][0]) for name in Batch._fields)
+    lists = [x.flatten().tolist() if isinstance(x, Tensor) else x for x in values]
+    if not all(isinstance(x, list) and all(isinstance(v, int | str) for v in x) for x in lists):
+        raise InputError(f"{', '.join(Batch._fields)}: expected lists of names or whole numbers")
+    return Batch(*lists)
+
+
+def dumped_traffic(steps: list[Step]) -> list[list[Segment]] | None:
+    """Each pass's requests. None if the dump does not say, or holds only one."""
+    if not all(step.keys() >= set(PER_PASS) for step in steps):
+        return None
+    segments = batch_segments([_batch(step) for step in steps])
+    return segments if len({s.request for found in segments for s in found}) > 1 else None
 
 
 def pass_entries(path: Path, set_aside: SetAside) -> Entries:

@@ -9,6 +9,7 @@ from kimi_ref.errors import InputError
 from kimi_ref.parity.dumps import sglang
 from kimi_ref.parity.dumps.entry import Entries, Entry, SetAside, put
 from kimi_ref.parity.dumps.formats import READERS, file_entries
+from kimi_ref.parity.dumps.traffic import Segment
 from kimi_ref.parity.dumps.values import mapping_entries
 
 
@@ -16,6 +17,7 @@ class Saved(NamedTuple):
     ranks: list[list[Entries]]
     in_passes: bool = False  # as an engine ran them, and not yet joined into one trace
     engine: str | None = None  # the name map that applies unless the user gives one
+    segments: list[list[Segment]] | None = None  # each pass's requests, if the engine saved them
 
 
 def _stray(path: Path) -> Entry:
@@ -40,8 +42,10 @@ def _folder(folder: Path, set_aside: SetAside) -> Saved:
         raise InputError(f"{folder}: {error.strerror}") from error
     if used := [path for path in paths if sglang.file_tags(path)]:
         hooked = any(sglang.HOOKED in path.name for path in used)
-        ranks = sglang.dumper_ranks(used, set_aside)
-        saved = Saved(ranks, True, sglang.map_for(ranks) if hooked else None)
+        steps = sglang.dumper_steps(used)
+        ranks = [[sglang.step_entries(step, set_aside) for step in rank] for rank in steps]
+        engine = sglang.map_for(ranks) if hooked else None
+        saved = Saved(ranks, True, engine, sglang.dumped_traffic(steps[0]))
     elif used := list(filter(sglang.is_pass_file, paths)):
         saved = Saved([[sglang.pass_entries(path, set_aside) for path in used]], True, "sglang")
     elif used := [path for path in paths if sglang.rank_of_folder(path) is not None]:
