@@ -73,6 +73,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="PATH",
         help="its own weights, to compare and to judge it on",
     )
+    parser.add_argument(
+        "--sample",
+        type=int,
+        metavar="N",
+        help="judge about N tokens of a long run, each against all its keys",
+    )
     parser.add_argument("--no-diagnose", action="store_true", help="locate a failure, and no more")
     parser.add_argument("--html", type=Path, metavar="FILE", help="also write the report as a page")
 
@@ -116,6 +122,7 @@ def run(args: argparse.Namespace) -> int:
             images=args.images,
             weights=args.weights,
             diagnose=not args.no_diagnose,
+            sample=args.sample,
             distributed=rank is not None,
         )
         if not rank:

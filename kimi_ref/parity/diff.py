@@ -19,6 +19,7 @@ from kimi_ref.parity.judging import judge_dump
 from kimi_ref.parity.pixels.judge import judge_pixels
 from kimi_ref.parity.port_weights import WeightResult, compare_weights
 from kimi_ref.parity.report import Failure, Report, TapResult
+from kimi_ref.parity.sampling import sampled
 from kimi_ref.parity.surgery.reloading import unrounded
 from kimi_ref.parity.taps.inputs import plan_case, read_inputs
 from kimi_ref.parity.taps.table import tap_table
@@ -135,6 +136,7 @@ def diff(
     weights: Any = None,
     diagnose: bool = True,
     distributed: bool = False,
+    sample: int | None = None,
 ) -> Report:
     """Judge a backend's dump against the golden model.
 
@@ -154,8 +156,14 @@ def diff(
         weights: the port's own weights, to compare with the source's and to judge it on.
         diagnose: look for known mistakes that explain the failures.
         distributed: share the work among the ranks of the default process group.
+        sample: judge about so many tokens of each row of the batch, each against all its keys, so
+            that time grows linearly with the length.
     """
     require_golden(model)
+    if sample is not None and (
+        isinstance(sample, bool) or not isinstance(sample, int) or sample < 1
+    ):
+        raise InputError(f"sample: expected a positive number of tokens, got {sample!r}")
     declared, origin = checked_declarations(declare), origin_of(model)
     in_config = origin.weights.declarations() if origin else ()
     model, part = unrounded(model), Part.of(model.config, layers, only)
@@ -170,6 +178,7 @@ def diff(
             report = Report(taps=(), precision={}, part="the preprocessing")
         else:
             aligned = AlignedDump(model, opened, part, padded)
+            aligned = sampled(aligned, sample) if sample else aligned
             dtypes = backend_precision(aligned, precision)
             judge = partial(_in_its_precision, aligned, dtypes, distributed)
             report = _with_config_declarations(judge, declared, dict.fromkeys(in_config), diagnose)

@@ -51,6 +51,13 @@ def _judge_span(
     return found
 
 
+def _sampled(dump: AlignedDump) -> tuple[int, int] | None:
+    if dump.whole is dump:
+        return None
+    some, every = (int(x.frame_of("tokens").real.sum()) for x in (dump, dump.whole))
+    return some, every
+
+
 def judge_dump(dump: AlignedDump, honest: Arithmetic, diagnose: bool, distributed: bool) -> Report:
     spans = Spans(dump)
     judge_span = partial(_judge_span, spans, honest, Diagnoser(diagnose))
@@ -80,9 +87,10 @@ def judge_dump(dump: AlignedDump, honest: Arithmetic, diagnose: bool, distribute
         pattern=failures[0].pattern if failures else (),
         error_map=next((span.error_map for span in results if span.failing), None),
         failures=tuple(sorted(failures, key=lambda failure: -failure.size)),
+        sampled=_sampled(dump),
         diagnosed=diagnose,
         doubt=overlooked(dump, taps),
-        idle=idle_mechanisms(dump.model.config, dump.case, dump.part.only, reached),
+        idle=idle_mechanisms(dump.model.config, dump.whole.case, dump.part.only, reached),
         unrecognised=dump.unrecognised | {set_aside_label(*x): [] for x in set_aside.items()},
         set_aside=set_aside,
     )

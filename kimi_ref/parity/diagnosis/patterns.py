@@ -55,7 +55,7 @@ def _in_traffic(forest: Forest, rows: Tensor) -> Iterator[str]:
 
 
 def _where(dump: AlignedDump, tap: Tap, bad: Tensor) -> Iterator[str]:
-    case, frame = dump.case, dump.frame(tap)
+    case, frame, tokens = dump.whole.case, dump.frame(tap), dump.origin(tap)[bad]
     if not bad.any() or bad.sum() == frame.held.sum() > 1:
         yield (
             "every row is wrong"
@@ -69,18 +69,16 @@ def _where(dump: AlignedDump, tap: Tap, bad: Tensor) -> Iterator[str]:
         grids = "; ".join("x".join(map(str, case.grids[n])) for n in items[:6])
         yield f"wrong in items {listed(items)} of {len(sizes)} (grids {grids})"
     elif case.forest:
-        rows = bad.nonzero().flatten()
-        yield from _in_traffic(case.forest, (rows if frame.token is None else frame.token[rows]))
+        yield from _in_traffic(case.forest, tokens)
     elif tap.rows == "sequences":
         yield f"wrong in sequences {listed(bad.nonzero().flatten())}"
     else:
-        length = frame.leading[1] if tap.rows == "ids" else case.steps[-1].stop
-        rows = bad.nonzero().flatten()
-        tokens = rows if frame.token is None else frame.token[rows]
+        length = dump.whole.frame(tap).leading[1] if tap.rows == "ids" else case.steps[-1].stop
         first, count = int((tokens % length).min()), frame.leading[0]
         starts = {step.start: n for n, step in enumerate(case.steps) if n}
         step = f", where step {starts[first]} starts" if first in starts else ""
-        yield f"first wrong at token {first}{step}; wrong tokens: {listed(tokens % length)}"
+        among = "" if dump.whole is dump else " among those sampled"
+        yield f"first wrong at token {first}{step}; wrong tokens{among}: {listed(tokens % length)}"
         if len(batch := (tokens // length).unique()) < count:
             yield f"only in rows {listed(batch)} of the batch of {count}"
 

@@ -60,7 +60,7 @@ class _Search:
         return True
 
     def sites(self, mistake: Mistake) -> list[Site]:
-        model, case = self.dump.model, self.dump.case
+        model, case = self.dump.model, self.dump.whole.case
         if mistake.needs and not case.has(mistake.needs):
             return []
         return [

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from kimi_ref.errors import InputError
 from kimi_ref.parity.dumps.entry import SetAside
@@ -62,12 +63,17 @@ def model_inputs(given: Mapping[str, Any], set_aside: SetAside) -> Iterator[tupl
         yield from _tensors(name, value)
 
 
+def _sequences(cache: Any) -> Tensor | None:
+    """[B, S] of the golden model's cache."""
+    return cache.layout.sequences if "layout" in getattr(cache, "_fields", ()) else None
+
+
 def _length(cache: Any) -> int | None:
     """None where it cannot be told, as of a buffer that was allocated beforehand."""
     if hasattr(cache, "get_seq_length"):
         return int(cache.get_seq_length())
-    if "layout" in getattr(cache, "_fields", ()):
-        return cache.layout.sequences.shape[1]
+    if (sequences := _sequences(cache)) is not None:
+        return sequences.shape[1]
     return 0 if cache is None else None
 
 
@@ -76,7 +82,8 @@ class CacheLog:
 
     def __init__(self) -> None:
         self.lengths: list[int | None] = []  # padding included; None if empty or unknown
-        self._returned: list[Any] = []  # the layout of each call's cache, where caches are values
+        # Where caches are values, any earlier one can be resumed: each -> the calls before it.
+        self._returned = WeakIdKeyDictionary()
 
     def before(self, given: Mapping[str, Any]) -> None:
         caches = [given[name] for name in CACHES if name in given]
@@ -86,14 +93,15 @@ class CacheLog:
         if not self.lengths and any(lengths):
             raise InputError("record: this call continues from a cache; record its prefill as well")
         length = next(filter(None, lengths), None)
-        for n, layout in enumerate(self._returned):
-            dropped = length and any((later or 0) < length for later in self.lengths[n + 1 :])
-            if dropped and any(getattr(cache, "layout", self) is layout for cache in caches):
+        for sequences in (x for x in map(_sequences, caches) if x is not None):
+            later = self.lengths[self._returned.get(sequences, len(self.lengths)) :]
+            if any((other or 0) < (length or 0) for other in later):
                 raise InputError(f"record: this call resumes a branch that was dropped; {ALONE}")
         self.lengths.append(length)
 
     def after(self, output: Any) -> None:
-        self._returned.append(getattr(getattr(output, "cache", None), "layout", None))
+        if (sequences := _sequences(getattr(output, "cache", None))) is not None:
+            self._returned[sequences] = len(self.lengths)
 
 
 def outputs(name: str, output: Any, logits_as: str = "") -> Iterator[tuple[str, Tensor]]:

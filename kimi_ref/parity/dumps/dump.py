@@ -57,7 +57,8 @@ class Dump(Mapping[str, Tensor]):
         return self._set_aside
 
     def __getitem__(self, name: str) -> Tensor:
-        return self.entries[name].read()
+        entry = self.entries[name]
+        return entry.read().clone() if entry.mapped else entry.read()
 
     def __contains__(self, name: object) -> bool:
         return name in self.entries

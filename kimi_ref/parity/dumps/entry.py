@@ -18,6 +18,7 @@ class Entry(NamedTuple):
     read: Callable[[], Tensor]
     from_numpy: bool = False  # which has no bfloat16, so people save the bits as integers
     raw_file: str | None = None  # the name of the raw file that holds it, with no shape
+    mapped: bool = False  # `read` costs nothing, and gives a view of the file
 
     @classmethod
     def of(cls, name: str, tensor: Tensor) -> "Entry":
@@ -68,7 +69,9 @@ def concatenated(pieces: Sequence[Entry], axis: int) -> Entry:
     if len({(len(p.shape), p.shape[:at], p.shape[at + 1 :]) for p in pieces}) > 1:
         raise _mismatch(pieces, f"joined along axis {axis}")
     shape = (*first.shape[:at], sum(p.shape[at] for p in pieces), *first.shape[at + 1 :])
-    return first._replace(shape=shape, read=lambda: torch.cat([p.read() for p in pieces], at))
+    return first._replace(
+        shape=shape, read=lambda: torch.cat([p.read() for p in pieces], at), mapped=False
+    )
 
 
 def join_calls(calls: Mapping[str, list[Entry]], set_aside: SetAside) -> Entries:
@@ -95,7 +98,7 @@ def summed(pieces: Sequence[Entry]) -> Entry:
             total += value.cpu().double()
         return total.to(value.dtype)
 
-    return pieces[0]._replace(read=read)
+    return pieces[0]._replace(read=read, mapped=False)
 
 
 def is_media(name: str) -> bool:

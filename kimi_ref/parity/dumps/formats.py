@@ -46,13 +46,15 @@ def _reading(path: Path, kind: str) -> Iterator[None]:
 def safetensors_entries(path: Path, set_aside: SetAside) -> Entries:
     def read(name: str) -> Tensor:
         with open_safetensors(path) as file:
-            return file.get_tensor(name).clone()
+            return file.get_tensor(name)
 
     with open_safetensors(path) as file:
         set_aside |= read_metadata(path, file.metadata() or {})
         names = file.keys()
         shapes = {name: tuple(file.get_slice(name).get_shape()) for name in names}
-    return {name: Entry(name, shape, partial(read, name)) for name, shape in shapes.items()}
+    return {
+        name: Entry(name, shape, partial(read, name), mapped=True) for name, shape in shapes.items()
+    }
 
 
 def _array_entry(path: Path, name: str, file: IO[bytes], size: int, reopen: Opener) -> Entry:

@@ -5,7 +5,6 @@ torch 2.1 and NumPy, and import no other package until it is needed.
 """
 
 import os
-import re
 import tempfile
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -32,18 +31,13 @@ from kimi_ref.parity.dumps.dump import Dump, open_dump
 from kimi_ref.parity.dumps.engines import DEFAULTS
 from kimi_ref.parity.dumps.entry import Entries, Entry, SetAside, is_media, join_calls
 from kimi_ref.parity.dumps.names import BY_THE_MAP, NameMap, Names
+from kimi_ref.parity.dumps.selection import NAMED_SETS, Selection
 from kimi_ref.parity.dumps.steps import join_passes
 from kimi_ref.parity.dumps.traffic import Segment
 from kimi_ref.parity.dumps.values import as_entry
 from kimi_ref.parity.dumps.writer import TraceWriter
 from kimi_ref.parity.surgery.watching import watch_submodules, wrap_forward
 from kimi_ref.weights.safetensors_io import DTYPE_NAMES
-
-# Outside the numbered layers, a layer and its children, and what routers choose.
-STANDARD = re.compile(r"((?!\.\d+\.).)*(\.\d+\.\w+)?|.*\.topk_(idx|weight)")
-# What drafters read: the stream after each layer and as the next one reads it, and the final norm.
-DRAFTER = re.compile(r"(.*\.)?(layers\.\d+(\.input_layernorm\.input)?|model\.norm(\.input)?)")
-SELECTIONS = {"standard", "all", "drafter"}
 
 Traffic = Callable[[Mapping[str, Any]], Sequence[Segment] | None]
 """From the arguments of a forward pass, by name, to its requests; None for a pass to leave out."""
@@ -56,14 +50,13 @@ class Recording(Dump):
         self,
         module: nn.Module,
         path: Path | None,
-        taps: list[str],
-        names: NameMap,
+        selection: Selection,
         prefix: str,
         traffic: Traffic | None = None,
     ) -> None:
         self.where, self._path = str(path or "recording"), path
-        self._taps, self._names, self._prefix = taps, names, prefix
-        self._wants = cache(self._is_wanted)
+        self._selection, self._names, self._prefix = selection, selection.names, prefix
+        self._wants = cache(selection.wants)
         self._passes: list[dict[str, list[Entry]]] = [defaultdict(list)]
         self._traffic, self._left_out = traffic, False
         self._segments: list[Sequence[Segment]] = []  # of each pass, from `traffic`
@@ -128,7 +121,7 @@ class Recording(Dump):
             seen = {name for calls in self._passes for name in calls}
             if not seen:
                 raise InputError(f"{self.where}: nothing was recorded; did the model run?")
-            for glob in set(self._taps) - SELECTIONS:
+            for glob in set(self._selection.globs) - NAMED_SETS:
                 if not any(fnmatchcase(name, glob) for name in seen):
                     raise InputError(f"taps: {glob!r} matches no module that ran")
             if self._scratch:
@@ -158,34 +151,12 @@ class Recording(Dump):
         torch.save(value, file := self._scratch / f"{next(self._numbers)}.pt")
         return Entry(name, tuple(value.shape), partial(torch.load, file, weights_only=True))
 
-    def _is_wanted(self, name: str) -> bool:
-        if self._names.sets_aside(name):
-            return False
-        if ":" in name:  # a module's further outputs mean something only to a name map
-            return self._names.asks_for(name) and (
-                self._wants(name.partition(":")[0])
-                or bool({"standard", "all"} & {*self._taps})
-                or (name.startswith("logits:") and "drafter" in self._taps)
-            )
-        return any(self._selects(glob, name) for glob in self._taps)
-
     def _drop(self, names: Iterable[str]) -> None:
         """Of outputs that are not kept, list those that only the name map stands against."""
         for name in names:
-            selected = ":" not in name and any(self._selects(glob, name) for glob in self._taps)
+            selected = ":" not in name and self._selection.selects(name)
             if selected and self._names.sets_aside(name):
                 self._dropped[name], self._joined = BY_THE_MAP, None
-
-    def _selects(self, glob: str, name: str) -> bool:
-        if glob in ("standard", "all") and self._names.asks_for(name):
-            return True
-        if glob == "drafter":
-            return bool(DRAFTER.fullmatch(name))
-        if name.endswith(".input") and not glob.endswith(".input"):
-            return False
-        if glob == "standard":  # the wrapper's output is the logits again
-            return bool(STANDARD.fullmatch(name)) and name != "language_model"
-        return glob == "all" or fnmatchcase(name, glob)
 
     def _keep(self, found: Iterable[tuple[str, Tensor]], calls: Any = None) -> None:
         for name, value in found:
@@ -233,7 +204,8 @@ class Recording(Dump):
         for n, x in outputs(name, output, logits_as="logits"):
             if n == "logits" and x is self._final_norm:  # a decoder that has no head
                 continue
-            if self._wants(n) or (n == name and not self._names.sets_aside(n)):
+            result = n == name and self._selection.in_layers(n)  # is kept whatever the taps
+            if self._wants(n) or (result and not self._names.sets_aside(n)):
                 self._keep([(n, x)])
             else:
                 self._drop([n])
@@ -266,6 +238,7 @@ def record(
     names: Names | list[Names] | None = None,
     prefix: str = "",
     traffic: Traffic | None = None,
+    layers: str | Iterable[int] | None = None,
 ) -> Recording:
     """Record a model's inputs and its modules' outputs, until the `with` block ends or `stop()`.
 
@@ -279,6 +252,7 @@ def record(
         prefix: the path of `module` in the release, if it is only a part of the model.
         traffic: given a call's arguments by name, returns a `Segment` for each of its requests in
             the order of their rows, or None to leave the call out.
+        layers: keep only these decoder layers, as "0-2,5" or numbers, and the taps that feed them.
     """
     if not isinstance(module, nn.Module):
         raise InputError(f"module: expected a torch.nn.Module, got {type(module).__name__}")
@@ -288,4 +262,6 @@ def record(
         names = DEFAULTS.get(type(module).__module__)
     globs = [taps] if isinstance(taps, str) else list(taps)
     file = None if path is None else Path(path)
-    return Recording(module, file, globs, NameMap(names), prefix, traffic)
+    return Recording(
+        module, file, Selection(module, globs, NameMap(names), layers), prefix, traffic
+    )

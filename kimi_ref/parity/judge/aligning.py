@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Iterable
+from contextlib import AbstractContextManager, nullcontext
 from itertools import accumulate
 from operator import mul
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from kimi_ref.errors import InputError
 from kimi_ref.limits import check_limit
@@ -77,6 +78,24 @@ class AlignedDump:
                 self.choices_in[tap.unit].append(tap)
         self.runner = UnitRunner(self.case)
 
+    @property
+    def whole(self) -> "AlignedDump":
+        """The dump of all the tokens. A sample of them is a subclass."""
+        return self
+
+    def origin(self, tap: Tap) -> Tensor:
+        """[R] each row's place among the whole dump's B * T tokens, or else among its rows."""
+        frame = self.frame(tap)
+        return (
+            torch.arange(len(frame.real)).to(self.model.device)
+            if frame.token is None
+            else frame.token
+        )
+
+    def mixing(self, layer: nn.Module, unit: int, arithmetic: Any) -> AbstractContextManager[None]:
+        """Lasts for one run of a copy of a layer. A sample brings in the other tokens here."""
+        return nullcontext()
+
     def _has_placeholders(self) -> bool:
         token = self.model.config.media_token_id
         return token is not None and bool((self.source["input_ids"] == token).any())
@@ -143,9 +162,12 @@ class AlignedDump:
         return torch.cat([kept, extra.expand(len(kept), -1)], dim=1)
 
     def frame(self, tap: Tap) -> Frame:
-        if tap.rows not in self._frames:
-            self._frames[tap.rows] = self._frame(tap.rows)
-        return self._frames[tap.rows]
+        return self.frame_of(tap.rows)
+
+    def frame_of(self, rows: Rows) -> Frame:
+        if rows not in self._frames:
+            self._frames[rows] = self._frame(rows)
+        return self._frames[rows]
 
     def _frame(self, rows: Rows) -> Frame:
         case, device = self.case, self.model.device
@@ -209,7 +231,7 @@ class AlignedDump:
         """A tap as [R, width] in the dump's dtype, with zeros in rows that the dump leaves out."""
         if tap.name not in self._recent:
             self._recent = {n: v for n, v in self._recent.items() if self.table[n].unit == tap.unit}
-            self._recent[tap.name] = self._read(tap)
+            self._recent[tap.name] = self.read(tap)
         return self._recent[tap.name]
 
     def is_unordered(self, tap: Tap) -> bool:
@@ -223,9 +245,11 @@ class AlignedDump:
             return value.sort(-1).values.gather(-1, ours.argsort(-1).argsort(-1))
         return value
 
-    def _read(self, tap: Tap) -> Tensor:
+    def read(self, tap: Tap, copy: bool = True) -> Tensor:
+        """`value`, read afresh. Without `copy` it may be a view of the dump's file."""
         frame, (leading, row) = self.frame(tap), self._stored_rows(tap)
-        value = self.source[tap.name].to(self.model.device)
+        value = self.source[tap.name] if copy else self.source.entries[tap.name].read()
+        value = value.to(self.model.device)
         if value.is_complex() or value.dtype == torch.bool:
             raise MalformedTensor(tap.name, f"expected real numbers, got {value.dtype}")
         if tap.kind == "choice":  # what is not a whole number becomes an invalid choice

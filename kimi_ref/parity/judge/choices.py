@@ -53,7 +53,7 @@ class Choice:
         self.used = self.own  # what it carried on with
         self.valid = torch.ones_like(self.own[:, 0], dtype=torch.bool)  # [R] see `follow`
         self.tokens = len(self.own) // batch
-        self.candidates = self.tokens if bias is None else len(bias)
+        self.candidates = arguments["keys"].shape[1] if bias is None else len(bias)
 
     @property
     def known(self) -> bool:
@@ -76,7 +76,8 @@ class Choice:
 
     def _each_row(self, measure: Callable[[slice], Tensor]) -> Tensor:
         """A block of queries at a time, since all of an indexer's scores may not fit in memory."""
-        per_query = self.batch * self.tokens * self.arguments["q"].shape[2] if self.of_keys else 1
+        heads = self.arguments["q"].shape[2] if self.of_keys else 0
+        per_query = self.batch * self.candidates * heads or 1
         blocks = query_blocks(self.tokens, per_query)
         return torch.cat([measure(rows) for rows in blocks], dim=1).flatten(0, 1)
 

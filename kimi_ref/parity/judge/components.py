@@ -167,7 +167,7 @@ def _traffic_groups(forest: Forest, tokens: Tensor) -> Iterator[tuple[str, Any, 
 
 def _row_groups(dump: AlignedDump, tap: Tap) -> Iterator[tuple[str, Any, Tensor]]:
     """Ways to group a tap's rows: the kind of group, how to name one, and each row's group."""
-    case, frame = dump.case, dump.frame(tap)
+    case, frame, token = dump.whole.case, dump.frame(tap), dump.origin(tap)
     rows = torch.arange(len(frame.real), device=frame.real.device)
     yield "whole tap", lambda _: "the whole tap", 0 * rows
     if tap.rows in ("patches", "merged"):
@@ -177,16 +177,16 @@ def _row_groups(dump: AlignedDump, tap: Tap) -> Iterator[tuple[str, Any, Tensor]
     elif case.layout and frame.token is not None and tap.rows != "sequences":
         sequences, length = case.layout.sequences, case.layout.real.shape[1]
         packed = case.layout.cu_seqlens is not None
-        request = sequences.flatten()[frame.token].clamp(min=0) if packed else frame.token // length
+        request = sequences.flatten()[token].clamp(min=0) if packed else token // length
         ends = rows.new_tensor([step.stop for step in case.steps])
-        step = torch.bucketize(frame.token % length, ends, right=True)
+        step = torch.bucketize(token % length, ends, right=True)
         if case.forest:
-            yield from _traffic_groups(case.forest, frame.token)
+            yield from _traffic_groups(case.forest, token)
         else:
             yield "phase", ["the prefill", "the decode steps"].__getitem__, step.clamp(max=1)
             yield "request", "request {}".format, request
             yield "step", "step {}".format, step
-        band = (case.layout.positions.flatten()[frame.token].clamp(min=1) + 0.5).log2().long()
+        band = (case.layout.positions.flatten()[token].clamp(min=1) + 0.5).log2().long()
         yield "band", lambda n: f"positions {2**n if n else 0}-{2 ** (n + 1) - 1}", band
     yield "row", "row {}".format, rows
 

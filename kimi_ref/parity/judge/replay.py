@@ -141,13 +141,17 @@ class _Replayer:
         inputs = [tap for tap in held if tap.kind == "input"]
         for tap in inputs[::-1] + [tap for tap in held if tap.kind not in ("input", "choice")]:
             hook(model, tap, partial(self._anchor, tap))
-        if take_apart and has_branches and held and x is not None:
-            path = unit.paths[0]
-            self.result.contributions = Contributions(model.get_submodule(path), path, x.shape[:-1])
         if x is not None:
             x, *rest = (self._as_the_backend_had_it(y.to(model.like)) for y in (x, *blocks))
             blocks = tuple(rest)
         with ExitStack() as hooks:  # left in place, these would tie the run into a cycle
+            path = unit.paths[0]
+            if unit.kind == "layer":
+                hooks.enter_context(dump.mixing(model.get_submodule(path), index, self.arithmetic))
+            if take_apart and has_branches and held and x is not None:
+                self.result.contributions = Contributions(
+                    model.get_submodule(path), path, x.shape[:-1]
+                )
             for tap in dump.choices_in[index]:
                 chooser: Any = model.get_submodule(tap.module.removesuffix(".choose"))
                 bias = getattr(chooser, "e_score_correction_bias", None)

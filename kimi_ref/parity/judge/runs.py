@@ -49,7 +49,9 @@ class Runs:
         self._before = {first_unit: (state, state)}  # each unit: the golden run's, the twin's
         self._anchored = first_unit  # the last unit that started from the dump's own state
         # Each tap is asked about each of its rows and each of its channels, in a few ways.
-        sizes = (len(dump.frame(tap).real) + torch.Size(tap.shape).numel() for tap in dump.judged)
+        sizes = (
+            len(dump.whole.frame(tap).real) + torch.Size(tap.shape).numel() for tap in dump.judged
+        )
         self.tail = tail_for(3 * sum(sizes))
 
     def dtype(self, unit: int) -> torch.dtype:

@@ -64,7 +64,26 @@ class Spans:
     def state_before(self, index: int) -> State:
         if index == 0 or (index == self.embedding and self.text_stands_alone):
             return State()
-        x, *blocks = map(self._read, self._taps_before(index) or [])
+        return self._state_from(self._taps_before(index) or [], index)
+
+    def gives_state(self, index: int) -> bool:
+        """Whether the state before a unit of the text follows without running any layer."""
+        embedded = self.text_stands_alone or self._taps_before(self.embedding) is not None
+        if index <= self.embedding + 1:
+            return embedded or (index > self.embedding and bool(self._given_embedding))
+        needs_first = reads_embedding(self.config, self.dump.units[index])
+        taps = state_taps(self.config, index, self.dump.taps.__contains__, own=True)
+        return bool(taps) and (embedded or bool(self._given_embedding) or not needs_first)
+
+    def given_state(self, index: int) -> State:
+        """That state."""
+        if index <= self.embedding + 1:
+            return self.state_before(index) if index == self.embedding else State(self._first_block)
+        taps = state_taps(self.config, index, self.dump.taps.__contains__, own=True)
+        return self._state_from(taps or [], index)
+
+    def _state_from(self, taps: list[str], index: int) -> State:
+        x, *blocks = map(self._read, taps)
         if reads_embedding(self.config, self.dump.units[index]):
             blocks.insert(0, self._first_block)
         return State(x, tuple(blocks))

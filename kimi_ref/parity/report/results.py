@@ -87,6 +87,7 @@ class Findings:
     precision: dict[str, str]  # by half of the model
     declared: tuple[str, ...] = ()
     part: str | None = None  # what was judged, if not the whole model
+    sampled: tuple[int, int] | None = None  # so many tokens were judged, of so many
     explanations: tuple[Explanation, ...] = ()  # of the first failure
     pattern: tuple[str, ...] = ()  # what the first failure's error looks like
     failures: tuple[Failure, ...] = ()  # each distinct one, the largest first

@@ -58,6 +58,8 @@ def _where(report: Findings, name: str | None) -> str:
 
 def headline(report: Findings) -> str:
     part = f" (only part of the model was judged: {report.part})" if report.part else ""
+    if report.sampled:
+        part += " (sampled: {:,} of {:,} tokens)".format(*report.sampled)
     if report.verdict == "fail":
         return f"FAIL at {_where(report, report.first_failure)}{part}"
     if report.verdict == "inconclusive":

@@ -15,7 +15,7 @@ from kimi_ref.errors import InputError
 from kimi_ref.model import Kimi
 from kimi_ref.parity.dumps import Dump, open_dump
 from kimi_ref.parity.dumps.inputs import ALIASES, INPUTS, input_names
-from kimi_ref.parity.dumps.recorder import DRAFTER
+from kimi_ref.parity.dumps.selection import DRAFTER
 from kimi_ref.parity.dumps.steps import join_steps
 from kimi_ref.parity.dumps.writer import TraceWriter
 from kimi_ref.parity.taps.inputs import Case, plan_case, read_inputs, refuse_non_finite
