@@ -13,7 +13,7 @@ from kimi_ref.testing.calls import GRADIENT, Call, KernelMismatch, is_float
 from kimi_ref.testing.margins import with_kernels_choice
 from kimi_ref.testing.mechanisms import as_mechanism
 from kimi_ref.testing.mechanisms.base import Mechanism
-from kimi_ref.testing.tolerance import Tolerance
+from kimi_ref.testing.tolerance import HOPELESS, Tolerance
 
 
 def assert_close(
@@ -147,7 +147,7 @@ def _check_values(results: dict[str, Tensor], tolerance: Tolerance) -> list[str]
                 if error.any() and (error <= allowed[name]).all() and not name.startswith(GRADIENT)
             ]
         worst = shares[wrong[0]].max()
-        if worst.isinf() or (runs >= 8 and worst > 8):  # no further run will explain that
+        if worst.isinf() or (runs >= HOPELESS and worst > HOPELESS):
             break
     raise _mismatch(wrong[0], results[wrong[0]], allowed[wrong[0]], tolerance)
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from kimi_ref.config import MoEConfig
 from kimi_ref.testing.calls import Call, KernelMismatch
 from kimi_ref.testing.mechanisms.base import Mechanism
-from kimi_ref.testing.tolerance import Tolerance
+from kimi_ref.testing.tolerance import HOPELESS, Tolerance
 from kimi_ref.text.indexer import index_scores, selection_mask
 from kimi_ref.text.moe import expert_weights, group_scores, route, router_scores
 
@@ -41,9 +41,13 @@ def _check_margins(
 ) -> None:
     """`tolerance` is that of the scores, and `could_choose` takes their lower and upper bounds."""
     scores = tolerance.expected["out"]
-    for margins in tolerance.budgets({}):
+    for runs, margins in enumerate(tolerance.budgets({})):
         if (legitimate := could_choose(scores - margins["out"], scores + margins["out"])).all():
             return
+        far = HOPELESS * margins["out"]
+        if runs == HOPELESS and not (possible := could_choose(scores - far, scores + far)).all():
+            legitimate = possible
+            break
     row = tuple((~legitimate).nonzero()[0].tolist())
     got, expected = set(chosen[row].tolist()), set(right[row].tolist())
     taken, missed = (

@@ -25,6 +25,8 @@ from kimi_ref.testing.calls import GRADIENT, Call, is_float, to_float64
 from kimi_ref.testing.mechanisms.base import Mechanism, RoundOff
 
 PERTURBED_RUNS = 32  # the most that are tried before a row is declared wrong
+# An error that is this many times its budget, after this many runs, no further run will explain.
+HOPELESS = 8
 TF32_EPS = 2.0**-10
 _SATURATING = (torch.tanh, Tensor.tanh, torch.sigmoid, Tensor.sigmoid, F.softplus, F.silu)
 

@@ -1,6 +1,7 @@
 """`check_kernel`, `assert_close` and `cases`, as a kernel's author meets them."""
 
 import inspect
+import io
 import re
 from pathlib import Path
 
@@ -8,6 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from hypothesis import given, settings
+from tqdm import tqdm
 
 from kimi_ref import InputError
 from kimi_ref.config import MoEConfig
@@ -54,6 +56,59 @@ def test_pins_hold_and_a_seed_decides_the_rest():
         assert (x.shape[3], x.shape[1] in range(3, 6), x.is_contiguous()) == (128, True, False)
 
 
+@pytest.fixture
+def ticking(monkeypatch):
+    """Wraps a kernel so that each call takes a second on the search's clock."""
+    calls = []
+    monkeypatch.setattr("kimi_ref.testing.search.monotonic", lambda: len(calls))
+    return lambda kernel: lambda *args: calls.append(None) or kernel(*args)
+
+
+def test_a_time_limit_stops_the_search_and_says_how_far_it_got(ticking, capsys):
+    passed = check_kernel(ticking(honest.l2_norm), "l2_norm", time_limit=2.5)
+    said = "l2_norm: 3 cases passed before the time limit stopped the search."
+    assert (len(passed), passed.out_of_time, str(passed)) == (3, True, said)
+    assert capsys.readouterr().err == said + "\n"
+    passed = check_kernel(ticking(honest.l2_norm), "l2_norm", time_limit=2.5, examples=3)
+    assert (passed.out_of_time, str(passed)) == (False, "l2_norm: 3 cases passed.")
+
+
+def test_a_time_limit_in_which_nothing_ran_is_no_pass():
+    with pytest.raises(KernelMismatch, match="inconclusive: no case ran"):
+        check_kernel(honest.l2_norm, "l2_norm", time_limit=1e-9)
+
+
+@pytest.mark.parametrize("options", [{"shrink": False}, {"time_limit": 2.5}], ids=str)
+def test_a_failure_that_is_not_shrunk_is_still_a_failure(ticking, options):
+    seen = []
+
+    def kernel(x, eps):
+        seen.append(x.shape)
+        return honest.l2_norm(x, eps) + (len(seen) >= 3)
+
+    with pytest.raises(KernelMismatch, match="\nA failing case") as caught:
+        check_kernel(ticking(kernel), "l2_norm", **options)
+    assert (caught.value.cases_run, len(seen), caught.value.case.args[0].shape) == (3, 3, seen[2])
+    assert "Cases run: 3," in caught.value.__notes__[0]
+
+
+def test_a_terminal_gets_a_progress_bar_and_the_count(monkeypatch):
+    terminal = type("Terminal", (io.StringIO,), {"isatty": lambda self: True})()
+    monkeypatch.setattr("sys.stderr", terminal)
+    monkeypatch.setattr("kimi_ref.progress.tqdm", lambda *a, **k: tqdm(*a, **k | {"delay": 0}))
+    check_kernel(honest.l2_norm, "l2_norm", examples=2)
+    assert re.search(r"l2_norm: .* 0/2 .*l2_norm: 2 cases passed", terminal.getvalue(), re.DOTALL)
+
+
+def test_a_few_cases_are_long_unless_a_pin_forbids_it():
+    def lengths(**pins):
+        passed = check_kernel(honest.l2_norm, "l2_norm", examples=10, key_dim=2, **pins)
+        return sorted(case.choices["tokens"] for case in passed)
+
+    assert lengths()[-2] <= 256 < lengths()[-1]
+    assert lengths(tokens=range(1, 257))[-1] <= 256
+
+
 @pytest.mark.parametrize("mechanism", MECHANISM_NAMES)
 def test_the_manual_lists_the_arguments_in_order(mechanism):
     manual = (Path(__file__).parents[2] / "docs/kernels.md").read_text(encoding="utf-8")
@@ -65,7 +120,7 @@ def test_the_manual_lists_the_arguments_in_order(mechanism):
 
 def test_the_choices_reach_what_broke_real_ports():
     kda = choices("kda")
-    assert {1, 15, 16, 17, 63, 64, 65, 128, 129} <= set(kda["tokens"])
+    assert {1, 15, 16, 17, 63, 64, 65, 128, 129, 257} <= set(kda["tokens"])
     assert {3, 24, 128} <= set(kda["key_dim"])
     assert min(kda["amplitude"]) <= 1e-3
     assert all(True in kda[name] for name in ("repeated_key", "state", "padded", "packed"))
@@ -110,7 +165,7 @@ def test_float32_results_may_be_rounded_to_the_inputs_precision_but_no_further()
     pins = {"amplitude": 1e-3, "routed_scale": 2.827, "examples": 5}
     assert check_kernel(kernel, "router", dtype=torch.bfloat16, **pins)
     with pytest.raises(KernelMismatch, match="weights"):
-        check_kernel(kernel, "router", dtype=torch.float32, **pins)
+        check_kernel(kernel, "router", dtype=torch.float32, shrink=False, **pins)
 
 
 def test_a_missing_result_fails_unless_it_is_ignored():
@@ -118,7 +173,7 @@ def test_a_missing_result_fails_unless_it_is_ignored():
         return golden("kda")(*args)[0], None
 
     with pytest.raises(KernelMismatch, match=r"expected the results \(out, state\), got 1"):
-        check_kernel(kernel, "kda", **SMALL_KDA)
+        check_kernel(kernel, "kda", shrink=False, **SMALL_KDA)
     assert check_kernel(kernel, "kda", ignore="state", backward=True, **SMALL_KDA)
 
 
@@ -213,7 +268,9 @@ def test_any_other_choice_of_keys_fails(chosen, text):
 
 def test_an_indexer_that_leaves_hidden_keys_at_zero_fails():
     with pytest.raises(KernelMismatch, match="chosen"):
-        check_kernel(lambda *args: honest.indexer(*args, hidden=0), "indexer", tokens=[1, 2, 9])
+        check_kernel(
+            lambda *args: honest.indexer(*args, hidden=0), "indexer", tokens=[1, 2, 9], shrink=False
+        )
 
 
 @pytest.mark.parametrize("mechanism", ["kda", "mla", "router", "patch_embed", "mxfp4"])
@@ -239,6 +296,8 @@ def test_the_default_device_is_left_alone(mechanism):
         ("kda", {"dtype": "bfloat16"}, "dtype: expected one of"),
         ("kda", {"device": "gpu"}, "device: 'gpu' cannot be used"),
         ("kda", {"examples": 0}, "examples: expected at least 1"),
+        ("kda", {"time_limit": 0}, "time_limit: expected a positive number"),
+        ("kda", {"time_limit": float("nan")}, "time_limit: expected a positive number"),
         ("kda", {"ignore": "out"}, "ignore: out is the result that must be judged"),
         ("rope2d", {"rows": 3}, "rows: must be a multiple of 2"),
         ("rope2d", {"head_dim": 6}, "multiple of 4"),

@@ -80,6 +80,13 @@ def test_inputs_that_once_raised_a_false_alarm(name, dtype, backward, pins):
     assert check(name, dtype, backward=backward, examples=3, **pins)
 
 
+@pytest.mark.parametrize("name", ["mla-sdpa", "mla-split", "indexer"])
+def test_an_honest_kernel_passes_thousands_of_keys_beside_nan(name):
+    pins = {"cached": 4100, "tokens": 2, "batch": 1, "heads": 2, "padded": True, "unused": "nan"}
+    pins |= {"near_ties": True} if name == "indexer" else {"amplitude": 1e-3}
+    assert check(name, torch.float32, examples=1, repeated_key=False, **pins)
+
+
 def small(mechanism):
     return {"tokens": 5} if mechanism in ("kda", "kda_fused", "mla") else {}
 
@@ -98,7 +105,7 @@ def test_results_a_little_too_large_fail(mechanism, dtype):
         return tree_map_only(torch.Tensor, scaled, golden(mechanism)(*args))
 
     with pytest.raises(KernelMismatch, match="is off by"):
-        check_kernel(kernel, mechanism, dtype=dtype, examples=10, **small(mechanism))
+        check_kernel(kernel, mechanism, dtype=dtype, examples=10, shrink=False, **small(mechanism))
 
 
 @pytest.mark.parametrize("position", range(6))
@@ -110,7 +117,7 @@ def test_a_wrong_gradient_of_any_input_fails_and_is_named(position):
 
     sizes = {"tokens": 3, "batch": 1, "heads": 1, "key_dim": 4, "value_dim": 4, "max_decay": 1.0}
     with pytest.raises(KernelMismatch) as caught:
-        check_kernel(kernel, "kda", backward=True, examples=3, state=True, **sizes)
+        check_kernel(kernel, "kda", backward=True, examples=3, shrink=False, state=True, **sizes)
     name = ("q", "k", "v", "log_decay", "beta", "state")[position]
     assert caught.value.name == f"gradient of {name}"
     assert "backward=True" in str(caught.value)
