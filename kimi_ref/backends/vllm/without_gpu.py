@@ -24,6 +24,7 @@ _ENVIRONMENT = {
     "CUDA_VISIBLE_DEVICES": "",  # otherwise vLLM turns Triton off for want of a driver
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
     "VLLM_WORKER_MULTIPROC_METHOD": "fork",  # so that other ranks inherit all of this
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",  # or each rank wants a NUMA node
     "VLLM_DISABLE_SHARED_EXPERTS_STREAM": "1",
     "TORCHDYNAMO_DISABLE": "1",
 }
@@ -36,6 +37,8 @@ def _configure(_: type, config: Any) -> None:
     config.compilation_config.cudagraph_capture_sizes = []
     config.kernel_config.moe_backend = "triton"
     config.kernel_config.enable_jit_warmup = False
+    if config.parallel_config.world_size > 1:
+        torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
     if config.cache_config.kv_cache_memory_bytes is None:  # which also skips the profiling pass
         config.cache_config.kv_cache_memory_bytes = CACHE_BYTES
 
