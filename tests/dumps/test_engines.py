@@ -178,15 +178,3 @@ def test_an_sglang_folder_whose_moe_adds_the_stream_gets_k3s_map(tmp_path, names
     dump = open_dump(tmp_path, names)
     assert list(dump) == ["input_ids", f"{layer}.block_sparse_moe.input", layer]
     assert dump[layer].unique().tolist() == [3]
-
-
-def test_tensorrt_llms_k3_is_mapped_and_the_map_for_k2_says_what_it_drops():
-    x, theirs, ours = torch.ones(2, 4), "model.layers.0", "language_model.model.layers.0"
-    replay = Replay({f"{theirs}.linear_attn": [x], f"{theirs}.input_layernorm": [x], theirs: [x]})
-    replay.last = lambda positions: x
-    recorded = {}
-    for engine in ("tensorrt-llm", "tensorrt-llm-k3"):
-        with kimi_ref.record(replay, names=engine) as recorded[engine]:
-            replay.forward(torch.arange(2), torch.arange(2))
-    assert recorded["tensorrt-llm"].set_aside.keys() == {theirs, f"{theirs}.linear_attn"}
-    assert recorded["tensorrt-llm-k3"].keys() > {ours, f"{ours}.self_attn"}

@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from kimi_ref.errors import InputError
+from kimi_ref.parity.dumps.engines import chosen_names
 from kimi_ref.parity.dumps.entry import Entries, SetAside
 from kimi_ref.parity.dumps.inputs import input_names
 from kimi_ref.parity.dumps.names import NameMap, Names
@@ -122,8 +123,7 @@ def open_dump(
     with _naming(where, *map(_where, sources)):
         saved = [_read(one, set_aside) for one in sources]
         if engine := saved[0].engine:  # the dump knows which of SGLang's maps it needs
-            given = [engine] if names is None else names if isinstance(names, list) else [names]
-            name_map = NameMap([engine if one == "sglang" else one for one in given])
+            name_map = NameMap(chosen_names(names, engine))
         ranks = [
             [name_map.apply(entries, set_aside) for entries in passes]
             for one in saved

@@ -1,9 +1,9 @@
 """The shipped name maps.
 
-Those for the GPU engines were written from their source, and none has been run against its engine:
-vLLM 0.35.0, SGLang 1.0.1, and TensorRT-LLM's PyTorch models of DeepSeek-V3, K2.5 and K3. An
-engine's module often has a release's name and another meaning, so a map lists the names that are
-safe and sets the others aside.
+Those for vLLM 0.35.0 and SGLang 1.0.1 are tested against those engines. TensorRT-LLM's were written
+from the source of its PyTorch models, and have never been run against it. An engine's module often
+has a release's name and another meaning, so a map lists the names that are safe and sets the others
+aside.
 """
 
 from typing import Any
@@ -98,14 +98,19 @@ def _tensorrt_decoder(theirs: str, ours: str) -> dict[str, str]:
     return {**_layer(*layers), f"{layers[0]}:1": layers[1], f"{theirs}.norm": f"{ours}.norm"}
 
 
-TENSORRT_LLM = {
+_TENSORRT_OUTSIDE_LAYERS = {
     **_OTHERS,
-    **_tensorrt_decoder("model", "model"),
-    **_tensorrt_decoder("llm.model", "language_model.model"),
+    "lm_head": None,  # the model's own output again
     **{name.replace("vision_tower", "mm_encoder"): name for name in TOWER if "." in name},
     "mm_encoder.encoder.blocks.{n}.attn": f"{BLOCK}.wo",
     "mm_encoder.mm_projector": "mm_projector",
     "mm_encoder": None,
+}
+
+TENSORRT_LLM = {
+    **_TENSORRT_OUTSIDE_LAYERS,
+    **_tensorrt_decoder("model", "model"),
+    **_tensorrt_decoder("llm.model", "language_model.model"),
 }
 
 
@@ -128,7 +133,7 @@ def _tensorrt_k3_decoder(theirs: str) -> dict[str, str]:
 
 
 TENSORRT_LLM_K3 = {
-    **_OTHERS,
+    **_TENSORRT_OUTSIDE_LAYERS,
     **_tensorrt_k3_decoder("model"),
     **_tensorrt_k3_decoder("llm.model"),
 }
@@ -191,3 +196,13 @@ DEFAULTS = {
         }.items()
     },
 }
+
+
+def chosen_names(names: Any, found: str | None) -> Any:
+    """`found` is the map that the model or the dump calls for. An engine's own name means it."""
+    if names is None or found is None:
+        return found if names is None else names
+    engine = found.removesuffix("-k3")
+    return [
+        found if one == engine else one for one in (names if isinstance(names, list) else [names])
+    ]

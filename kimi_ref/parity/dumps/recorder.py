@@ -28,7 +28,7 @@ from kimi_ref.parity.dumps.calls import (
     outputs,
 )
 from kimi_ref.parity.dumps.dump import Dump, open_dump
-from kimi_ref.parity.dumps.engines import DEFAULTS
+from kimi_ref.parity.dumps.engines import DEFAULTS, chosen_names
 from kimi_ref.parity.dumps.entry import Entries, Entry, SetAside, is_media, join_calls
 from kimi_ref.parity.dumps.names import BY_THE_MAP, NameMap, Names
 from kimi_ref.parity.dumps.selection import NAMED_SETS, Selection
@@ -258,8 +258,8 @@ def record(
         raise InputError(f"module: expected a torch.nn.Module, got {type(module).__name__}")
     if vllm.is_vllm_model(module):
         names, traffic = names or vllm.names_for(module), traffic or vllm.segments
-    if names is None and not prefix:
-        names = DEFAULTS.get(type(module).__module__)
+    if not prefix:
+        names = chosen_names(names, DEFAULTS.get(type(module).__module__))
     globs = [taps] if isinstance(taps, str) else list(taps)
     file = None if path is None else Path(path)
     return Recording(
