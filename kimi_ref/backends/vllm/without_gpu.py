@@ -59,12 +59,20 @@ def _choose_as_a_gpu_does() -> None:
     # On a CPU this module ends by replacing its Triton kernels with C++ ones.
     with mock.patch.object(platform, "is_cpu", lambda _: False):
         import_module("vllm.model_executor.layers.mamba.ops.causal_conv1d")
+    gated_norm = import_module("vllm.third_party.flash_linear_attention.ops.kda").FusedRMSNormGated
+    gated_norm.forward_cpu = gated_norm.forward_cuda
     experts = import_module("vllm.model_executor.layers.fused_moe.experts.triton_moe")
     experts.TritonExperts._supports_current_device = staticmethod(lambda: True)
 
 
 def _stand_in() -> None:
-    from vllm.model_executor.layers.rotary_embedding.base import RotaryEmbedding
+    from vllm.model_executor.layers.attention import MMEncoderAttention
+    from vllm.model_executor.layers.fused_moe.router.cpu_router import CPURouter
+    from vllm.model_executor.layers.layernorm import RMSNorm
+    from vllm.model_executor.layers.rotary_embedding import (
+        DeepseekScalingRotaryEmbedding,
+        RotaryEmbedding,
+    )
     from vllm.v1.attention.backends.mla.prefill.cpu_sdpa import CPUSDPAMLAPrefillBackend as Prefill
     from vllm.v1.attention.ops import merge_attn_states, triton_merge_attn_states
 
@@ -72,13 +80,17 @@ def _stand_in() -> None:
     for name, op in OPS.items():
         namespace, _, short = name.partition(".")
         setattr(getattr(torch.ops, namespace), short, stand_in(f"{name}: torch", op))
-    RotaryEmbedding.forward_cpu = stand_in(
-        "_C.rotary_embedding: vLLM's torch form",
-        lambda self, *args, **kwargs: self.forward_native(*args, **kwargs),
-    )
-    Prefill._ragged_sdpa = stand_in(
-        "MLA's prefill attention: vLLM's torch form", Prefill._ragged_sdpa
-    )
+    RotaryEmbedding.forward_cpu = lambda self, *args, **kwargs: self.forward_native(*args, **kwargs)
+    # vLLM's own code, but not the code that a GPU runs.
+    for name, owner, method in [
+        ("RMSNorm", RMSNorm, "forward_native"),
+        ("RoPE", RotaryEmbedding, "forward_native"),
+        ("RoPE", DeepseekScalingRotaryEmbedding, "forward_native"),
+        ("the router's top-k", CPURouter, "_compute_routing"),
+        ("the tower's attention", MMEncoderAttention, "_forward_sdpa"),
+        ("MLA's prefill attention", Prefill, "_ragged_sdpa"),
+    ]:
+        setattr(owner, method, stand_in(f"{name}: vLLM's torch form", getattr(owner, method)))
     Prefill.supports_out = lambda _: False  # it claims to, and then refuses for cached context
     merge_attn_states._merge_attn_states_torch = stand_in(
         "_C.merge_attn_states: vLLM's Triton form", triton_merge_attn_states.merge_attn_states
