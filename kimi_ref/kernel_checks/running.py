@@ -44,12 +44,17 @@ def ready_checks(library: str, names: Sequence[str] = ()) -> dict[str, ReadyChec
 
 
 def pins_for(checks: Mapping[str, ReadyCheck], given: Mapping[str, Any]) -> dict[str, dict]:
-    """Each check's own pins, overridden by those of `given` that its mechanism draws."""
-    pins = {}
+    """Each check's own pins, overridden by those of `given` that it draws.
+
+    What a check fixes at one value is not drawn: a decode kernel keeps its single token.
+    """
+    pins, used = {}, set()
     for name, check in checks.items():
-        drawn = {"data", *choices(check.mechanism)}
-        pins[name] = {**check.pins, **{key: x for key, x in given.items() if key in drawn}}
-    if unused := sorted(given.keys() - {key for own in pins.values() for key in own}):
+        fixed = {key for key, x in check.pins.items() if not isinstance(x, list | range)}
+        taken = given.keys() & {"data", *choices(check.mechanism)} - fixed
+        pins[name] = {**check.pins, **{key: given[key] for key in taken}}
+        used |= taken
+    if unused := sorted(given.keys() - used):
         raise InputError(f"{unused[0]}: none of these checks draws it")
     return pins
 

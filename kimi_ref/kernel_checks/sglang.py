@@ -167,6 +167,15 @@ def _add_up(by_expert: Tensor) -> Tensor:
     return out
 
 
+def situ(gate: Tensor, up: Tensor, gate_cap: float, up_cap: float | None) -> Tensor:
+    """K3's activation, as it runs between the experts' two Marlin products."""
+    from sglang.srt.layers.moe.fused_moe_triton.fused_marlin_moe import situ_and_mul
+
+    out = gate.new_full(gate.shape, torch.nan)
+    situ_and_mul(out, torch.cat([gate, up], 1).contiguous(), gate_cap, up_cap)
+    return out
+
+
 def residual_mix(
     blocks: tuple[Tensor, ...], running: Tensor, norm_weight: Tensor, query: Tensor, eps: float
 ) -> Tensor:
@@ -195,6 +204,7 @@ CHECKS = {
     "experts": ReadyCheck(
         "experts", routed_experts(_grouped_product, _activate, _add_up), {"gating": "silu"}
     ),
+    "situ": ReadyCheck("situ", situ),
     "residual-mix": ReadyCheck("attn_res", residual_mix, {"width": [1024, 2048]}),
     "residual-mix-any-width": ReadyCheck(
         "attn_res",

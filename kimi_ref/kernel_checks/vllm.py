@@ -4,6 +4,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from kimi_ref.kernel_checks import caches
@@ -55,9 +56,11 @@ def kda_verify(*args: Any) -> Pair:
     states = first.new_full((len(first), most, *first.shape[1:]), torch.nan)
     states[requests, resumed] = first
     slots = Slots(states.flatten(0, 1))
-    parts = caches.packed_qkv(q, k, v)[None].split([x[0, 0].numel() for x in (q, k, v)], 2)
+    # With a spare row, since torch would give a lone token a stride that the launcher refuses.
+    qkv = F.pad(caches.packed_qkv(q, k, v), (0, 0, 0, 1), value=torch.nan)
+    parts = qkv[None].split([x[0, 0].numel() for x in (q, k, v)], 2)
     out, _ = fused_recurrent_kda(
-        *(x.unflatten(2, (q.shape[2], -1)) for x in parts),
+        *(x.unflatten(2, (q.shape[2], -1))[:, :-1] for x in parts),
         *(flat(f)[None], flat(logit(beta))[None], a_log, dt_bias, bound, slots.pool, starts),
         ssm_state_indices=slots.indices.view(-1, most),
         num_accepted_tokens=resumed.int() + 1,
@@ -82,6 +85,23 @@ def conv_prefill(
         metadata=SimpleNamespace(nums_dict=counts, batch_ptr=batch, token_chunk_offset_ptr=offsets),
     )
     return out.T.reshape(x.shape), slots.read()
+
+
+def conv_prefill_qkv(
+    x: Tensor, weight: Tensor, history: Tensor | None, _: None, cu_seqlens: Tensor | None
+) -> Pair:
+    """K3's: q, k and v in one launch, with a float32 history. Each gets a plane of the result."""
+    from vllm.models.kimi_k3.nvidia.ops.kda_conv import packed_causal_conv1d_fn
+
+    starts = bounds(x, cu_seqlens)
+    slots = conv_slots(history, x, weight, len(starts) - 1)
+    slots.pool = slots.pool.float()
+    planes = packed_causal_conv1d_fn(
+        *(flat(x), flat(weight).float(), None, slots.pool.mT, starts, slots.indices),
+        has_initial_state=torch.full_like(slots.indices, history is not None, dtype=torch.bool),
+        part_dim=x.shape[2] // 3,
+    )
+    return planes.transpose(0, 1).reshape(x.shape), slots.read()
 
 
 def conv_decode(x: Tensor, weight: Tensor, history: Tensor, *_: Any) -> Pair:
@@ -150,6 +170,11 @@ CHECKS = {
     "kda-decode": ReadyCheck("kda_fused", kda_decode, {"tokens": 1}),
     "kda-verify": ReadyCheck("kda_fused", kda_verify, {"tokens": range(1, 9)}),
     "conv-prefill": ReadyCheck("short_conv_silu", conv_prefill, {"padded": False}),
+    "conv-prefill-qkv": ReadyCheck(
+        "short_conv_silu",
+        conv_prefill_qkv,
+        {"padded": False, "conv_width": 4, "channels": [192, 384]},
+    ),
     "conv-decode": ReadyCheck("short_conv_silu", conv_decode, caches.CONV_STEP),
     "mla-decode": ReadyCheck("mla", mla_decode, caches.MLA_STEP),
     "merge-attention": ReadyCheck("merge_attention", merge_attention),

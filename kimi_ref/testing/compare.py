@@ -1,6 +1,7 @@
 """`assert_close`: one call of a kernel against the golden function, within a derived budget."""
 
 import inspect
+import traceback
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from typing import Any
@@ -102,7 +103,9 @@ def _run_kernel(
     except KernelMismatch:
         raise
     except Exception as error:
-        raise KernelMismatch(f"the kernel raised {type(error).__name__}: {error}") from error
+        at = traceback.extract_tb(error.__traceback__)[-1]
+        what = str(error) or f"{at.line} ({at.filename}:{at.lineno})"  # a bare assert says nothing
+        raise KernelMismatch(f"the kernel raised {type(error).__name__}: {what}") from error
     for name, x in inputs.items():
         if not torch.equal(_memory(x), before[name]):
             raise KernelMismatch(

@@ -112,7 +112,8 @@ def test_a_few_cases_are_long_unless_a_pin_forbids_it():
 @pytest.mark.parametrize("mechanism", MECHANISM_NAMES)
 def test_the_manual_lists_the_arguments_in_order(mechanism):
     manual = (Path(__file__).parents[2] / "docs/kernels.md").read_text(encoding="utf-8")
-    [listed] = re.findall(rf"^\| `{mechanism}` \| (.*?) \|", manual, re.MULTILINE)
+    section = manual.partition("\n## Mechanisms\n")[2]
+    [listed] = re.findall(rf"^\| `{mechanism}` \| (.*?) \|", section, re.MULTILINE)
     parameters = inspect.signature(golden(mechanism)).parameters.values()
     positional = [p.name for p in parameters if p.kind < p.KEYWORD_ONLY]
     assert re.sub(r" \[.*?\]", "", listed).split(", ") == positional
@@ -192,6 +193,7 @@ def test_a_kernel_outside_autograd_fails_backward():
         (lambda x: x.exp() / (x != x[1, 2]), "out[1] is not finite"),
         (lambda x: x.exp_(), "the kernel changed its input"),
         (lambda x: x.view(5), "the kernel raised RuntimeError"),
+        (lambda x: next(iter([])), "StopIteration: (lambda x: next(iter([]))"),
     ],
 )
 def test_a_malformed_result_is_a_mismatch_that_says_what_is_wrong(kernel, text):
