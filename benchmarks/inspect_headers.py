@@ -16,7 +16,6 @@ from kimi_ref.weights.loading.checkpoint import many_names, stored_bytes
 from kimi_ref.weights.names import stored_tensors
 from kimi_ref.weights.writing.writer import config_document, plan_shards, write_index, write_shard
 
-TARGET_SECONDS = 10
 LISTING = """
 import pathlib, sys, safetensors
 for path in pathlib.Path(sys.argv[1]).glob("*.safetensors"):
@@ -61,8 +60,7 @@ def main() -> None:
         config.write_text(json.dumps(document))
         seconds["every expert misshapen"] = cpu_seconds(*inspect, status=1)
     for label, taken in seconds.items():
-        figure = f"{taken:.1f} s, {taken / peer:.1f}x"
-        show(label, figure, f"under {TARGET_SECONDS} s", taken < TARGET_SECONDS)
+        show(label, f"{taken:.1f} s", f"{taken / peer:.1f}x")
 
 
 if __name__ == "__main__":

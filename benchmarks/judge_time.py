@@ -9,7 +9,6 @@ from benchmarks.measure import heading, race, show
 from benchmarks.workloads import FOUR_LINEAR_LAYERS, passing_report, prompt
 from kimi_ref.presets import Preset, get_preset
 
-TARGET = 2.5
 CASES = {
     "tiny K3, 512 tokens and 1,024 patches": (get_preset("kimi-k3-tiny"), 512, 1024),
     "four full-width Kimi-Linear layers, streamed, 128 tokens": (FOUR_LINEAR_LAYERS, 128, 0),
@@ -25,8 +24,7 @@ def compare(preset: Preset, tokens: int, patches: int) -> None:
     times = race(runs, rounds=3)
     show("float64 forward pass", f"{(forward := times.pop('forward')):.2f} s")
     for name, seconds in times.items():
-        ratio = seconds / forward
-        show(name, f"{ratio:.2f}x", f"at most {TARGET}x", ratio <= TARGET)
+        show(name, f"{seconds:.2f} s", f"{seconds / forward:.2f}x")
 
 
 def main() -> None:

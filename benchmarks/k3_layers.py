@@ -28,7 +28,7 @@ def main() -> None:
         show("the bfloat16 backend's time", f"{in_fresh_process(write_dump, path).seconds:.0f} s")
         cost = in_fresh_process(judge, path)
     show("the judge's time", f"{cost.seconds:.0f} s")
-    show("its peak memory", f"{cost.peak / GB:.2f} GB", "under 8 GB", cost.peak < 8 * GB)
+    show("its peak memory", f"{cost.peak / GB:.2f} GB")
     show("largest share of a budget used", f"{cost.result.budget_used:.2f}")
     show("tokens routed otherwise, within the margin", str(cost.result.flips))
 

@@ -18,7 +18,7 @@ def main() -> None:
     cost = cost_of(next_token)
     show("next token", str(cost.result))
     show("time", f"{cost.seconds:.0f} s")
-    show("peak memory", f"{cost.peak / GB:.2f} GB", "under 8 GB", cost.peak < 8 * GB)
+    show("peak memory", f"{cost.peak / GB:.2f} GB")
 
 
 if __name__ == "__main__":

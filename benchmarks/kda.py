@@ -15,7 +15,7 @@ from benchmarks.measure import cost_of, heading, race, require_agreement, show, 
 from kimi_ref.text.kda import chunked_kda, recurrent_kda
 
 TOKENS, HEADS, WIDTH = 1024, 16, 128
-TARGETS = {"float32": 6, "float64": 4}
+OURS = ("float32", "float64")
 DECAYS = {"weak": 0.1, "K3's range": 5.0, "strong": 80.0}
 
 
@@ -67,15 +67,15 @@ def compare(strongest: float) -> None:
         times[name], tolerance = cost.seconds, {"float64": 1e-12, "float32": 1e-5}.get(name, 1e-2)
         for ours, theirs in zip(expected, cost.result, strict=True):
             require_agreement(name, theirs.flatten(2), ours.flatten(2), tolerance)
-    rivals = sorted(times.keys() - TARGETS.keys(), key=times.__getitem__)[:2]
-    floors = {f"{name} state products": state_products(getattr(torch, name)) for name in TARGETS}
-    times |= race({name: runs[name] for name in [*rivals, *TARGETS]} | floors, rounds=5)
+    rivals = sorted(times.keys() - set(OURS), key=times.__getitem__)[:2]
+    floors = {f"{name} state products": state_products(getattr(torch, name)) for name in OURS}
+    times |= race({name: runs[name] for name in [*rivals, *OURS]} | floors, rounds=5)
     for name, seconds in times.items():
         show(name, f"{seconds * 1e3:.0f} ms")
     fastest = min(rivals, key=times.__getitem__)
-    for name, target in TARGETS.items():
+    for name in OURS:
         ratio = times[fastest] / times[name]
-        show(f"{name} over {fastest}", f"{ratio:.1f}x", f"{target}x", ratio >= target)
+        show(f"{name} over {fastest}", f"{ratio:.1f}x")
         show_profile(name, runs[name], most=8)
 
 

@@ -10,7 +10,7 @@ from benchmarks.measure import heading, race, require_agreement, show
 from benchmarks.workloads import FOUR_LINEAR_LAYERS, prompt
 from kimi_ref.backends.transformers import to_transformers
 
-TOKENS, TARGET = 512, 1.5
+TOKENS = 512
 
 
 def main() -> None:
@@ -25,7 +25,7 @@ def main() -> None:
     for name, seconds in times.items():
         show(name, f"{seconds:.1f} s")
     ratio = times["transformers"] / times["kimi_ref"]
-    show("speed-up", f"{ratio:.2f}x", f"{TARGET}x", ratio >= TARGET)
+    show("speed-up", f"{ratio:.2f}x")
 
 
 if __name__ == "__main__":

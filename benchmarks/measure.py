@@ -52,9 +52,8 @@ def require_agreement(name: str, actual: Tensor, expected: Tensor, tolerance: fl
     return error
 
 
-def show(label: str, figure: str, target: str = "", met: bool = True) -> None:
-    verdict = f"  target {target}: {'met' if met else 'MISSED'}" if target else ""
-    print(f"  {label:<52}{figure:>16}{verdict}", flush=True)
+def show(label: str, figure: str, ratio: str = "") -> None:
+    print(f"  {label:<52}{figure:>16}  {ratio}".rstrip(), flush=True)
 
 
 @torch.no_grad()

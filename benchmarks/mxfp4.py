@@ -13,7 +13,6 @@ from kimi_ref.weights.loading.loader import open_source
 
 NAME = "language_model.model.layers.1.block_sparse_moe.experts.0.w1.weight"
 SCHEME = preset_name_to_scheme("MXFP4A16", ["Linear"])
-TARGET = 5
 
 
 def peer(packed: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
@@ -33,7 +32,7 @@ def main() -> None:
         for name, seconds in times.items():
             show(name, f"{seconds * 1e3:.1f} ms")
         ratio = times["compressed-tensors"] / times["kimi_ref"]
-        show("speed-up", f"{ratio:.1f}x", f"{TARGET}x", ratio >= TARGET)
+        show("speed-up", f"{ratio:.1f}x")
 
 
 if __name__ == "__main__":

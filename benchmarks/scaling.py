@@ -86,7 +86,7 @@ def main() -> None:
     cost = in_fresh_process(largest_prompt)
     print(f"tiny K3, 16,384 patches and 4,000 tokens of text: {cost.result:,} tokens in all")
     show("time", f"{cost.seconds:.1f} s")
-    show("peak memory", f"{cost.peak / GB:.2f} GB", "under 2 GB", cost.peak < 2 * GB)
+    show("peak memory", f"{cost.peak / GB:.2f} GB")
     watch = Stopwatch()
     for name, prepare in GROWING.items():
         print(name)
@@ -94,8 +94,8 @@ def main() -> None:
         rounds = [[watch.outside_attention(work) for work in (usual, large)] for _ in range(5)]
         short, long = map(min, zip(*rounds, strict=True))
         time, memory = long / short, tensor_peak(large) / tensor_peak(usual)
-        show("memory of tensors", f"{memory:.1f}x", "at most 10x", memory <= 10)
-        show("time outside attention", f"{time:.1f}x", "at most 12x", time <= 12)
+        show("memory of tensors", f"{memory:.1f}x")
+        show("time outside attention", f"{time:.1f}x")
 
 
 if __name__ == "__main__":

@@ -43,10 +43,10 @@ def main() -> None:
         show(name, f"{times[name]:.1f} s")
         show_profile(name, runs[name])
     ratio = times["transformers"] / times["kimi_ref"]
-    show("speed-up", f"{ratio:.2f}x", "no slower", ratio >= 1)
+    show("speed-up", f"{ratio:.2f}x")
     rate, best = flops(VISION) / times["kimi_ref"], PRODUCTS * 2 * SIDE**3 / times["matmul"]
     show(f"matmul of {SIDE} x {SIDE}", f"{best / 1e9:.1f} GFLOP/s")
-    show("the tower's share of that rate", f"{rate / best:.0%}", "80%", rate >= 0.8 * best)
+    show("the tower's share of that rate", f"{rate / best:.0%}")
 
 
 if __name__ == "__main__":

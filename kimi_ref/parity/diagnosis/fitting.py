@@ -32,11 +32,17 @@ def _secant(a: _Point, b: _Point) -> float:
 
 
 def fit_constant(
-    residual: Callable[[float], Tensor], tries: Sequence[float], right: tuple[float, Tensor] | None
+    residual: Callable[[float], Tensor],
+    tries: Sequence[float],
+    right: tuple[float, Tensor] | None,
+    guess: float | None = None,
 ) -> float:
-    """The best of `tries`; given the right value and its residual, refined by the secant method."""
+    """The best of `tries`; given the right value and its residual, refined by the secant method.
+
+    A `guess` from an earlier fit is run in place of all the tries.
+    """
     points: list[_Point] = [_Point(*right)] if right else []
-    for value in tries:
+    for value in tries if guess is None else [guess]:
         points = sorted([*points, _Point(value, residual(value))], key=lambda p: p.cost)[:2]
     if right is None:
         return points[0].value

@@ -1,16 +1,19 @@
 """Names a failure: the stage is run again under each known mistake that can reach it."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from functools import cache, cached_property
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from kimi_ref.parity.diagnosis.fitting import fit_constant
+from kimi_ref.parity.diagnosis.screen import Alteration, Screen, screen_for
+from kimi_ref.parity.judge.aligning import AlignedDump
 from kimi_ref.parity.judge.choices import same_sets
-from kimi_ref.parity.judge.dataflow import open_choices
+from kimi_ref.parity.judge.dataflow import open_choices, sealed_branch
 from kimi_ref.parity.judge.replay import GOLDEN, Arithmetic, Replay
 from kimi_ref.parity.judge.runs import Runs
 from kimi_ref.parity.judge.stage import Stage
@@ -30,6 +33,8 @@ UNEXPLAINED = 0.25
 # left is a second, smaller fault, or if its constant is one that nobody would choose.
 EXACT = 1e-5
 RIVAL = 1.1  # a second name fits within this factor of the best
+OUTDONE = 2.0  # on a screen, a misfit so many times that of a match cannot be its rival
+PROMISING = 0.2  # the least cosine between the error and what a mistake changes
 LONE_SITES = 4  # among up to this many places, a mistake is also tried in each alone
 
 
@@ -37,6 +42,30 @@ class _Match(NamedTuple):
     misfit: float
     explanation: Explanation
     surprise: float = 0.0  # how far its constant is from the right one, as a log ratio
+
+
+class _Suspect(NamedTuple):
+    mistake: Mistake
+    sites: Sequence[Site]
+    alone: bool = False  # in one of its several sites
+    guess: float | None = None  # the constant that a screen found
+    misfit: float = 0.0  # on that screen
+
+
+def _making(suspect: _Suspect, value: float | None, dump: AlignedDump) -> Alteration:
+    mistake, paths = suspect.mistake, {site.path for site in suspect.sites}
+
+    def make(root: nn.Module, path: str) -> None:
+        for site in mistake.sites(root, path, dump.model.config, dump.case.joined_steps):
+            if site.path in paths:
+                mistake.make(site, value)
+
+    return make
+
+
+def _alignment(start: Tensor, left: Tensor) -> float:
+    """The cosine between the error and what a mistake changes."""
+    return float(torch.cosine_similarity(start.flatten(), (start - left).flatten(), 0, eps=1e-150))
 
 
 def _passes(measures: Iterable[Measure]) -> bool:
@@ -48,10 +77,16 @@ class _Search:
         self.runs, self.dump, self.tap, self.stage = runs, runs.dump, tap, outcome.stage
         sites = open_choices(self.dump, runs.units, tap)
         self.margins = {s.name: runs.choice_stage(s, outcome.rough).margins for s in sites}
+        self.branch = sealed_branch(self.dump, tap)
 
     def _reaches_tap(self, path: str) -> bool:
         """Whether a module runs before the tap, and no tap on the way overwrites its result."""
         order, parts = self.dump.order, path.split(".")
+        if self.branch and not f"{path}.".startswith(f"{self.branch}."):
+            return False
+        routing = (f"{path}.topk_idx", f"{path}.topk_weight")
+        if all(name in self.dump.taps and order[name] < order[self.tap.name] for name in routing):
+            return False
         for name in (".".join(parts[:n]) for n in range(len(parts), 0, -1)):
             if name in self.dump.taps and order[name] < order[self.tap.name]:
                 return False
@@ -72,18 +107,6 @@ class _Search:
             if self._reaches_tap(site.path)
         ]
 
-    def _making(
-        self, base: Arithmetic, mistake: Mistake, at: Sequence[Site], value: float | None
-    ) -> Arithmetic:
-        paths, dump = {site.path for site in at}, self.dump
-
-        def make(root: nn.Module, path: str) -> None:
-            for site in mistake.sites(root, path, dump.model.config, dump.case.joined_steps):
-                if site.path in paths:
-                    mistake.make(site, value)
-
-        return replace(base, mistake=make)
-
     def _steady(self, run: Replay) -> Tensor:
         """[R] the rows in whose token no choice that went unrecorded is a near-tie."""
         frame = self.dump.frame(self.tap)
@@ -100,6 +123,10 @@ class _Search:
         else:
             residual = run.choices[self.tap.name].shortfall().nan_to_num(posinf=1.0)[:, None]
         return residual.masked_fill(~self._steady(run)[:, None], 0)
+
+    @cached_property
+    def _start(self) -> Tensor:
+        return self._residual(self.runs.golden)
 
     def _choices_fit(self, run: Replay, margins: Tensor) -> float | None:
         rows, name = self._steady(run), self.tap.name
@@ -120,6 +147,13 @@ class _Search:
         failed = {m.test: m.error for m in run_tests(before) if m.share > 1}
         if not failed or not left < found or (odd and stage.noise.dtype.itemsize == 2):
             return None
+
+        def shrunk(measures: Iterable[Measure]) -> bool:
+            again = (m for m in measures if m.test in failed)
+            return all(m.error**2 <= UNEXPLAINED * failed[m.test] ** 2 for m in again)
+
+        if _passes(measures := run_tests(after)) and shrunk(measures):
+            return left**0.5
         # The mistake changes what round-off costs, as a sharper softmax does.
         twin = self.runs.replay(honest, run.same_choices, self.tap).values[name]
         noise = stage.noise
@@ -133,66 +167,115 @@ class _Search:
             tail=noise.tail,
             components=stage.components,
         )
-        if not (_passes(measures := run_tests(after)) or _passes(measures := run_tests(own))):
+        if not (_passes(measures) or _passes(measures := run_tests(own))):
             return None
-        shrunk = all(
-            m.error**2 <= UNEXPLAINED * failed[m.test] ** 2 for m in measures if m.test in failed
-        )
         # A fault below round-off shows in gains alone, and leaves the squared error as it was.
         in_rows = any(test in failed for test in ("row", "whitened row", "median row"))
         unit = stage.norms * noise.element_levels
         round_off = float(((twin - run.values[name]) / unit)[rows].square().mean())
         removed = in_rows and left - round_off <= UNEXPLAINED * (found - round_off)
-        return left**0.5 if shrunk or removed else None
+        return left**0.5 if shrunk(measures) or removed else None
 
-    def attempt(self, mistake: Mistake, at: Sequence[Site]) -> tuple[_Match | None, bool]:
+    def _fit(
+        self, suspect: _Suspect, residual: Callable[[float], Tensor], start: Tensor
+    ) -> float | None:
+        """The constant, if the mistake has one, that brings a run closest to the dump."""
+        if not (constant := suspect.mistake.constant):
+            return None
+        right = constant.right(suspect.sites[0])
+        fitted = (right, start) if constant.fitted and self.tap.kind != "choice" and right else None
+        tries = constant.wrong_values(suspect.sites[0])
+        return fit_constant(residual, tries, fitted, suspect.guess)
+
+    def _screened(self, screen: Screen, suspect: _Suspect) -> _Suspect | None:
+        """The suspect, if it is worth a whole run."""
+        paths = tuple(f"{self.dump.units[unit].paths[0]}." for unit in screen.units)
+        inside = all(f"{site.path}.".startswith(paths) for site in suspect.sites)
+        if not suspect.mistake.causal or not (inside or screen.units == self.runs.units):
+            return suspect
+        blind = False  # some run could not be followed, so another constant may fit better
+
+        @cache
+        def residual(value: float | None) -> Tensor:
+            nonlocal blind
+            if blind:
+                return screen.start
+            left = screen.residual(_making(suspect, value, screen.dump))
+            blind = not left.isfinite().all()
+            return screen.start if blind else left
+
+        value = self._fit(suspect, residual, screen.start)
+        left = residual(value)
+        if not blind and screen.rules_out(left, UNEXPLAINED):
+            return None
+        if blind or not screen.loud:
+            return suspect
+        return suspect._replace(guess=value, misfit=float(left.norm()))
+
+    def attempt(self, suspect: _Suspect) -> tuple[_Match | None, bool]:
         """The match, if any, and whether the mistake points the right way at all."""
         latest: dict[float | None, Replay] = {}
 
         def residual(value: float | None) -> Tensor:
             latest.clear()
-            latest[value] = self.runs.replay(self._making(GOLDEN, mistake, at, value), {}, self.tap)
+            mistaken = replace(GOLDEN, mistake=_making(suspect, value, self.dump))
+            latest[value] = self.runs.replay(mistaken, {}, self.tap)
             return self._residual(latest[value])
 
-        start, value, right, odd = self._residual(self.runs.golden), None, None, False
-        if constant := mistake.constant:
-            right = constant.right(at[0])
-            fitted = constant.fitted and self.tap.kind != "choice"
-            tries = constant.wrong_values(at[0])
-            value = fit_constant(residual, tries, (right, start) if fitted and right else None)
-            odd = not constant.plausible(at[0], value)
+        mistake, site, start = suspect.mistake, suspect.sites[0], self._start
+        value, right, odd = self._fit(suspect, residual, start), None, False
+        if mistake.constant and value is not None:
+            right, odd = mistake.constant.right(site), not mistake.constant.plausible(site, value)
         left = self._residual(latest[value]) if value in latest else residual(value)
-        change = (start - left).flatten()
-        if not float(torch.cosine_similarity(start.flatten(), change, 0, eps=1e-150)) > 0.2:
+        if not _alignment(start, left) > PROMISING:
             return None, False
         if isinstance(self.stage, Stage):
-            honest = self._making(self.runs.honest, mistake, at, value)
+            honest = replace(self.runs.honest, mistake=_making(suspect, value, self.dump))
             misfit = self._values_fit(latest[value], self.stage, honest, odd)
         else:
             misfit = self._choices_fit(latest[value], self.stage.margins)
         if misfit is None:
             return None, True
         fix = mistake.fix.format(value=f"{value or 0:.6g}", right=f"{right or 0:.6g}")
+        fix = f"{fix.removesuffix('.')} (only in {site.path})." if suspect.alone else fix
         surprise = abs(math.log(value / right)) if value and right else 0.0
-        return _Match(
-            misfit, Explanation(name=mistake.name, fix=fix, constant=value), surprise
-        ), True
+        explanation = Explanation(name=mistake.name, fix=fix, constant=value)
+        return _Match(misfit, explanation, surprise), True
 
-    def matches(self, mistakes: Iterable[Mistake]) -> Iterator[_Match]:
-        partly: list[tuple[Mistake, Site]] = []
-        found = False
-        suspects = [(mistake, sites) for mistake in mistakes if (sites := self.sites(mistake))]
-        for mistake, sites in progress(suspects, "diagnosing"):
-            match, promising = self.attempt(mistake, sites)
+    def _round(
+        self, suspects: list[_Suspect], screen: Screen | None
+    ) -> tuple[list[_Match], list[_Suspect]]:
+        """The matches, and the suspects that may be part of the answer."""
+        matches, partly, best = list[_Match](), list[_Suspect](), math.inf
+        if screen:
+            trials = [(x, self._screened(screen, x)) for x in progress(suspects, "screening")]
+            partly = [suspect for suspect, kept in trials if not kept]
+            suspects = sorted((kept for _, kept in trials if kept), key=lambda x: x.misfit)
+        for suspect in progress(suspects, "diagnosing"):
+            if suspect.misfit > OUTDONE * best:
+                break
+            match, promising = self.attempt(suspect)
             if match:
-                found = True
-                yield match
-            elif promising and 1 < len(sites) <= LONE_SITES:
-                partly += [(mistake, site) for site in sites]
-        for mistake, site in [] if found else partly:
-            if match := self.attempt(mistake, [site])[0]:
-                only = f"{match.explanation.fix.removesuffix('.')} (only in {site.path})."
-                yield match._replace(explanation=replace(match.explanation, fix=only))
+                matches.append(match)
+                best = min(best, suspect.misfit or math.inf)
+            elif promising:
+                partly.append(suspect)
+        return matches, partly
+
+    def matches(self, mistakes: Iterable[Mistake]) -> list[_Match]:
+        suspects = [_Suspect(x, sites) for x in mistakes if (sites := self.sites(x))]
+        screen = None
+        if len(suspects) > NAMES and isinstance(self.stage, Stage):
+            steady = self._steady(self.runs.golden)
+            screen = screen_for(self.runs, self.tap, self.stage, self.margins, steady)
+        matches, partly = self._round(suspects, screen)
+        alone = [
+            _Suspect(suspect.mistake, [site], alone=True)
+            for suspect in partly
+            if 1 < len(suspect.sites) <= LONE_SITES
+            for site in suspect.sites
+        ]
+        return matches or self._round(alone, screen)[0]
 
 
 def explain(
@@ -202,6 +285,7 @@ def explain(
     if not runs.dump.value(tap)[runs.dump.frame(tap).held].isfinite().all():
         return ()
     matches = _Search(runs, tap, outcome).matches(MISTAKES[name] for name in names)
+    matches.sort(key=lambda match: list(MISTAKES).index(match.explanation.name))  # for ties
     ranked = sorted(matches, key=lambda match: match.misfit)
     close = [match for match in ranked if match.misfit <= RIVAL * ranked[0].misfit]
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from kimi_ref.parity.judge.aligning import AlignedDump
-from kimi_ref.parity.taps.table import Tap
+from kimi_ref.parity.taps.table import BRANCHES, Tap
 
 
 def carries_stream(tap: Tap) -> bool:
@@ -32,6 +32,18 @@ def known_before(dump: AlignedDump, branch: str, tap: Tap) -> Tap | None:
     held = dump.taps.get(branch)
     ended = held and dump.order[branch] < dump.order[tap.name] and not tap.module.startswith(branch)
     return held if ended else None
+
+
+def sealed_branch(dump: AlignedDump, tap: Tap) -> str | None:
+    """The decoder's branch that a tap lies in, if the dump also holds what that branch reads."""
+    unit = dump.units[tap.unit]
+    if unit.kind != "layer" or tap.module == (layer := unit.paths[0]):
+        return None
+    name = tap.module.removeprefix(f"{layer}.").partition(".")[0]
+    norm = "input_layernorm" if name == "self_attn" else "post_attention_layernorm"
+    inputs = (f"{layer}.{norm}", f"{layer}.{name}.input")
+    sealed = name in BRANCHES and _held_before(dump, inputs, dump.order[tap.name])
+    return f"{layer}.{name}" if sealed else None
 
 
 def _held_before(dump: AlignedDump, names: Iterable[str], end: int) -> bool:

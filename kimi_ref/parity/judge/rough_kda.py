@@ -15,6 +15,19 @@ from torch import Tensor
 from kimi_ref.common.precision import upcast
 from kimi_ref.common.sequences import each_sequence
 
+CACHED = 2**18  # values that stay in the CPU's cache
+
+
+def _decayed_scores(q: Tensor, k: Tensor, g: Tensor) -> tuple[Tensor, ...]:
+    """q_i . k_j and k_i . k_j, decayed from j to i: [B, H, C, K] -> [B, H, C, C], where j <= i."""
+    count, step = g.shape[2], max(1, CACHED // g.numel())
+    q_and_k, scores = torch.stack([q, k], dim=-1), g.new_zeros(*g.shape[:3], count, 2)
+    for first in range(0, count, step):
+        i, j = slice(first, first + step), slice(first + step)
+        decays = (g[:, :, i, None] - g[:, :, None, j]).clamp_(-60, 0).exp_()
+        scores[:, :, i, j] = decays.mul_(k[:, :, None, j]) @ q_and_k[:, :, i]
+    return scores.unbind(-1)
+
 
 def rough_kda(
     q: Tensor,
@@ -49,8 +62,7 @@ def rough_kda(
     for q, k, v, g, beta in zip(*(x.split(sizes, dim=2) for x in inputs), strict=True):
         # Not `cumsum`, which adds in float64 on a CPU.
         g = reround(torch.stack(list(accumulate(g.unbind(2))), dim=2))  # [B, H, C, K]
-        decayed_k = (g[:, :, :, None] - g[:, :, None]).clamp_(-60, 0).exp_().mul_(k[:, :, None])
-        qk, kk = (decayed_k @ torch.stack([q, k], dim=-1)).unbind(-1)  # [B, H, C, C]
+        qk, kk = _decayed_scores(q, k, g)
         identity = torch.eye(g.shape[2]).to(g)
         inverse = stored(
             torch.linalg.solve_triangular(beta * kk, identity, upper=False, unitriangular=True)

@@ -21,6 +21,7 @@ from kimi_ref.parity.judge.replay import GOLDEN, Arithmetic, Overrides, Replay, 
 from kimi_ref.parity.judge.stage import Components, Stage
 from kimi_ref.parity.taps.table import Tap
 from kimi_ref.parity.taps.units import State
+from kimi_ref.weights.loading.reuse import Reuse
 
 # Rough twins run again through at most so many units whose outputs the dump lacks. The round-off
 # of earlier ones is the plain twin's alone, which keeps the work linear in the number of layers.
@@ -44,6 +45,7 @@ class Runs:
         self.units = range(first_unit, first_unit)
         self.golden, self.plain_twin = Replay(state), Replay(state)
         self.flips: Flips = {}
+        self._reuse = Reuse()
         self._rough_twins: dict[int, Replay] = {}  # by seed
         self._components: dict[str, list[Components]] = {}
         self._before = {first_unit: (state, state)}  # each unit: the golden run's, the twin's
@@ -71,10 +73,12 @@ class Runs:
         self._before = {n: states for n, states in self._before.items() if n in kept}
         self.golden.values, self.golden.contributions, self.plain_twin.values = {}, None, {}
         self._rough_twins, self._components = {}, {}
-        golden = replay(
-            dump, GOLDEN, step, self.golden.state, take_apart=self._needs_components(unit)
-        )
-        twin = replay(dump, self.honest, step, self.plain_twin.state, golden.same_choices)
+        self._reuse = self._reuse if len(self.units) > 1 else Reuse()
+        with self._reuse.active(keep_products=True):
+            golden = replay(
+                dump, GOLDEN, step, self.golden.state, take_apart=self._needs_components(unit)
+            )
+            twin = replay(dump, self.honest, step, self.plain_twin.state, golden.same_choices)
         golden.choices = self.golden.choices | golden.choices
         twin.choices = self.plain_twin.choices | twin.choices
         self.golden, self.plain_twin = golden, twin
@@ -101,11 +105,24 @@ class Runs:
         golden_start, twin_start = self._before[self.units.start]
         exact = replace(arithmetic, mistake=None) == GOLDEN
         start = golden_start if exact else twin_start
-        return replay(self.dump, arithmetic, self.units, start, overrides, until)
+        # A rough twin multiplies by each matrix twice in a row.
+        with self._reuse.active(keep_matrices=arithmetic.rough is not None):
+            return replay(self.dump, arithmetic, self.units, start, overrides, until)
+
+    def last_layers(self) -> range:
+        """The units after the embedding, if the golden run's state there is known; else all."""
+        layers = (n for n in self.units if self.dump.units[n].kind == "layer")
+        first = next(layers, self.units.start)
+        return range(first, self.units.stop) if first in self._before else self.units
+
+    def golden_state(self, unit: int) -> State:
+        """Before the first unit, or the first of `last_layers`."""
+        return self._before[unit][0]
 
     def _rerun_golden(self, take_apart: bool) -> None:
         start, flips = self._before[self.units.start][0], imposing(self.flips)
-        self.golden = replay(self.dump, GOLDEN, self.units, start, flips, take_apart=take_apart)
+        with self._reuse.active():
+            self.golden = replay(self.dump, GOLDEN, self.units, start, flips, None, take_apart)
         self._components = {}
 
     def adopt(self, flips: Flips) -> None:
@@ -126,7 +143,7 @@ class Runs:
         twin, order = self._rough_twins.get(seed), self.dump.order
         if twin is None or (twin.until and order[twin.until.name] < order[tap.name]):
             rough = replace(self.honest, rough=seed, carried=self.units.start - self._anchored)
-            until = None if twin or len(self.units) > 1 else tap
+            until = None if twin else tap
             twin = self._rough_twins[seed] = self.replay(rough, self.golden.same_choices, until)
         return twin
 

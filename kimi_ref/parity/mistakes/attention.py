@@ -131,7 +131,7 @@ def _mask(site: Site, edit: Callable[..., Tensor]) -> None:
     intercept(site.module.core, core)
 
 
-@mistake(MLA, "Mask later tokens: attention is not causal in the backend.")
+@mistake(MLA, "Mask later tokens: attention is not causal in the backend.", causal=False)
 def mla_not_causal(site: Site) -> None:
     def whole_step(
         mask: Tensor, layout: Layout, query: Tensor, key: Tensor, start: Tensor

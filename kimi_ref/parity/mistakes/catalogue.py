@@ -60,6 +60,7 @@ class Mistake:
     when: Callable[[Site], object]
     needs: Need | None  # what the inputs must have for it to show
     constant: Constant | None
+    causal: bool = True  # false if a token then depends on more than the one after it
     apply: Callable[..., None]
 
     def sites(
@@ -92,6 +93,7 @@ def mistake(
     when: Callable[[Site], object] = lambda site: True,
     needs: Need | None = None,
     constant: Constant | None = None,
+    causal: bool = True,
 ) -> Callable[[Callable[..., None]], Callable[..., None]]:
     """Enter a function that alters a site, under the function's own name with hyphens.
 
@@ -101,6 +103,7 @@ def mistake(
         fix: what the report tells the user to do.
         needs: what the inputs must have for it to show.
         constant: the number that it gets wrong. The function then takes a value after the site.
+        causal: false if it lets a token see far ahead, so that it cannot be tried on a prefix.
     """
 
     def enter(apply: Callable[..., None]) -> Callable[..., None]:
@@ -113,6 +116,7 @@ def mistake(
             when=when,
             needs=needs,
             constant=constant,
+            causal=causal,
             apply=apply,
         )
         return apply

@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_map_only
 from kimi_ref.common.precision import wide
 from kimi_ref.config import Config
 from kimi_ref.weights.loading.read_only import ReadOnly, is_in_place, refuse_edit
+from kimi_ref.weights.loading.reuse import Matrix, streamed_product
 from kimi_ref.weights.loading.store import Weights
 from kimi_ref.weights.names import expert_name, is_expert_stack, parameter_of, parameter_shapes
 
@@ -52,13 +53,7 @@ class StoredMatrix(Tensor):
         return ReadOnly.of(values, parameter_of(self.stored_name)[0])
 
     def linear(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        parts, row = [], 0
-        for block in self.weights.blocks(self.stored_name, self.like.dtype):
-            offsets = None if bias is None else bias[row : row + len(block)]
-            parts.append(F.linear(x, block.to(x.device), offsets))
-            row += len(block)
-            del block  # so that the next one takes its place in the cache
-        return torch.cat(parts, dim=-1)
+        return streamed_product(Matrix(self.weights, self.stored_name, self.like.dtype), x, bias)
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

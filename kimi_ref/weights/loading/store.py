@@ -59,11 +59,13 @@ class Weights:
                 return decode_plain(self._plain(name, rows), dtype)
             return self._decode(name, kind, self._coded(name, kind, rows), dtype)
 
-    def blocks(self, name: str, dtype: torch.dtype = torch.float64) -> Iterator[Tensor]:
-        """A matrix, a few rows at a time."""
+    def blocks(
+        self, name: str, dtype: torch.dtype = torch.float64, first: int | None = None
+    ) -> Iterator[Tensor]:
+        """A matrix, or only so many of its first rows, a few rows at a time."""
         (count, width), kind = weight_shape(name, self.config), self.format(name)
         at_once = READ_WEIGHTS * (4 if kind and kind.bits <= 4 else 1)
-        for rows in tile_blocks(count, at_once // width):
+        for rows in tile_blocks(first or count, at_once // width):
             blocks = tile_blocks(rows.stop - rows.start, BLOCK_WEIGHTS // width)
             with self._naming(name):
                 if kind:
