@@ -124,6 +124,7 @@ def run(args: argparse.Namespace) -> int:
             diagnose=not args.no_diagnose,
             sample=args.sample,
             distributed=rank is not None,
+            interactive=True,
         )
         if not rank:
             if args.html:

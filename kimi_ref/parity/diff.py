@@ -24,6 +24,7 @@ from kimi_ref.parity.surgery.reloading import unrounded
 from kimi_ref.parity.taps.inputs import plan_case, read_inputs
 from kimi_ref.parity.taps.table import tap_table
 from kimi_ref.parity.taps.units import exact_float32
+from kimi_ref.progress import note
 from kimi_ref.weights.loading.foreign import open_foreign
 from kimi_ref.weights.loading.loader import origin_of, require_golden
 from kimi_ref.weights.part import Part
@@ -37,6 +38,7 @@ def _in_its_precision(
     dump: AlignedDump,
     dtypes: Mapping[str, torch.dtype | None],
     distributed: bool,
+    interactive: bool,
     declared: tuple[str, ...],
     diagnose: bool,
 ) -> Report:
@@ -44,7 +46,7 @@ def _in_its_precision(
 
     def judged(unknown: torch.dtype, diagnose: bool) -> Report:
         assumed = {half: dtype or unknown for half, dtype in dtypes.items()}
-        return judge_dump(dump, Arithmetic(assumed, declared), diagnose, distributed)
+        return judge_dump(dump, Arithmetic(assumed, declared), diagnose, distributed, interactive)
 
     known = all(dtypes.values())
     strict = judged(torch.float32, diagnose and known)
@@ -75,6 +77,7 @@ def _with_config_declarations(
     declared: tuple[str, ...],
     in_config: Iterable[str],
     diagnose: bool,
+    interactive: bool,
 ) -> Report:
     """A config may ask for rounded activations that this backend does not round. Allowing for them
     would then hide faults, so they are taken up only where the dump shows them."""
@@ -84,7 +87,9 @@ def _with_config_declarations(
         return report
     for names in dict.fromkeys([tuple(offered), *zip(offered)] if offered else []):
         if _shows_its_rounding(report, other := judge(declared + names, False)):
-            return judge(declared + names, True) if diagnose and other.failures else other
+            if interactive and diagnose:
+                note(f"That failure is withdrawn: the dump shows the config's {', '.join(names)}.")
+            return judge(declared + names, True) if report.diagnosed and other.failures else other
     return report
 
 
@@ -137,6 +142,7 @@ def diff(
     diagnose: bool = True,
     distributed: bool = False,
     sample: int | None = None,
+    interactive: bool = False,
 ) -> Report:
     """Judge a backend's dump against the golden model.
 
@@ -158,6 +164,8 @@ def diff(
         distributed: share the work among the ranks of the default process group.
         sample: judge about so many tokens of each row of the batch, each against all its keys, so
             that time grows linearly with the length.
+        interactive: on a terminal, show the first failure before diagnosing it; and let Ctrl-C
+            end the diagnosis alone, so that the report is as with `diagnose=False`.
     """
     require_golden(model)
     if sample is not None and (
@@ -180,8 +188,10 @@ def diff(
             aligned = AlignedDump(model, opened, part, padded)
             aligned = sampled(aligned, sample) if sample else aligned
             dtypes = backend_precision(aligned, precision)
-            judge = partial(_in_its_precision, aligned, dtypes, distributed)
-            report = _with_config_declarations(judge, declared, dict.fromkeys(in_config), diagnose)
+            judge = partial(_in_its_precision, aligned, dtypes, distributed, interactive)
+            report = _with_config_declarations(
+                judge, declared, dict.fromkeys(in_config), diagnose, interactive
+            )
     if images is not None:
         report = _with_pixels(report, model, opened, images, padded)
     return replace(report, weights=tuple(result._asdict() for result in compared))

@@ -43,7 +43,7 @@ def _judge_span(
             if outcome and result.status == "fail":
                 if not diagnoser.distinct and isinstance(outcome.stage, Stage):
                     found.error_map = error_map(dump, tap, outcome.stage)
-                found.failing.append(diagnoser.examine(runs, tap, outcome))
+                found.failing.append(diagnoser.examine(runs, tap, outcome, result))
         for tap in dump.choices_in[index]:
             if (choice := runs.golden.choices.get(tap.name)) and not choice.of_keys:
                 reached = choice.used[dump.frame(tap).real].unique()
@@ -58,9 +58,12 @@ def _sampled(dump: AlignedDump) -> tuple[int, int] | None:
     return some, every
 
 
-def judge_dump(dump: AlignedDump, honest: Arithmetic, diagnose: bool, distributed: bool) -> Report:
-    spans = Spans(dump)
-    judge_span = partial(_judge_span, spans, honest, Diagnoser(diagnose))
+def judge_dump(
+    dump: AlignedDump, honest: Arithmetic, diagnose: bool, distributed: bool, interactive: bool
+) -> Report:
+    # A rank knows only its own spans, so it cannot tell which failure is the first.
+    spans, diagnoser = Spans(dump), Diagnoser(diagnose, interactive and not distributed)
+    judge_span = partial(_judge_span, spans, honest, diagnoser)
     if distributed:
         results = map_over_ranks(judge_span, spans.ranges)
     else:
@@ -88,7 +91,7 @@ def judge_dump(dump: AlignedDump, honest: Arithmetic, diagnose: bool, distribute
         error_map=next((span.error_map for span in results if span.failing), None),
         failures=tuple(sorted(failures, key=lambda failure: -failure.size)),
         sampled=_sampled(dump),
-        diagnosed=diagnose,
+        diagnosed=diagnoser.search,
         doubt=overlooked(dump, taps),
         idle=idle_mechanisms(dump.model.config, dump.whole.case, dump.part.only, reached),
         unrecognised=dump.unrecognised | {set_aside_label(*x): [] for x in set_aside.items()},

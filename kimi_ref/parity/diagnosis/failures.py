@@ -10,8 +10,10 @@ from kimi_ref.parity.diagnosis.search import explain
 from kimi_ref.parity.judge.runs import Runs
 from kimi_ref.parity.judge.stage import HUGE, Stage
 from kimi_ref.parity.judge.verdicts import Outcome
-from kimi_ref.parity.report.results import Failure
+from kimi_ref.parity.report.results import Failure, TapResult
+from kimi_ref.parity.report.terminal import located
 from kimi_ref.parity.taps.table import Tap
+from kimi_ref.progress import note
 
 LARGER = 5.0  # an error this many times that of an unexplained one like it is another failure
 SEARCHES = 8  # after so many, only an error that is `LARGER` than all so far gets its own
@@ -43,10 +45,21 @@ def _size(outcome: Outcome) -> float:
 class Diagnoser:
     """Meets the failing taps in order. With `search` off it only describes them."""
 
-    def __init__(self, search: bool) -> None:
-        self.search, self.distinct = search, list[FailingTap]()
+    def __init__(self, search: bool, interactive: bool = False) -> None:
+        self.search, self.interactive, self.distinct = search, interactive, list[FailingTap]()
 
-    def examine(self, runs: Runs, tap: Tap, outcome: Outcome) -> FailingTap:
+    def examine(self, runs: Runs, tap: Tap, outcome: Outcome, result: TapResult) -> FailingTap:
+        if self.search and self.interactive:
+            try:
+                if not self.distinct:
+                    note(f"{located(result)}. Diagnosing; Ctrl-C skips that.")
+                return self._examine(runs, tap, outcome)
+            except KeyboardInterrupt:  # every run is on a copy, so none is left half done
+                self.search = False
+                note("Diagnosis skipped. Judging the remaining taps; Ctrl-C again to quit.")
+        return self._examine(runs, tap, outcome)
+
+    def _examine(self, runs: Runs, tap: Tap, outcome: Outcome) -> FailingTap:
         dump = runs.dump
         mechanism = type(dump.model.get_submodule(tap.module)).__name__
         place = re.sub(r"\.\d+", "", tap.name) + f" {mechanism}"

@@ -15,6 +15,7 @@ from kimi_ref.parity.judge.stage import Stage
 from kimi_ref.parity.judge.verdicts import Outcome, judge_tap
 from kimi_ref.parity.report.results import Explanation
 from kimi_ref.parity.taps.table import Tap
+from kimi_ref.progress import progress
 
 SUGGESTED = 2
 # Rounding explains an error of about its own size. A far coarser format would merely hide it.
@@ -57,7 +58,8 @@ def declarations_for(runs: Runs, tap: Tap, outcome: Outcome) -> list[str]:
     ):
         return []  # rounding is noise, and does not scale one head or one step
     found, real = [], runs.dump.frame(tap).real
-    for option, arithmetic in _candidates(runs.honest, runs.dump.units[tap.unit].half):
+    candidates = list(_candidates(runs.honest, runs.dump.units[tap.unit].half))
+    for option, arithmetic in progress(candidates, "trying declarations"):
         other = runs.assuming(arithmetic, tap)
         if tap.kind == "choice":
             stage = other.choice_stage(tap)

@@ -87,6 +87,11 @@ def _error(tap: TapResult) -> Iterator[str]:
         yield f"{what} is off by {worst.error:.1e}, against a budget of {worst.budget:.1e}"
 
 
+def located(tap: TapResult) -> str:
+    """A failing tap in one line, before there is a report."""
+    return ": ".join([f"FAIL at {tap.name}", *_error(tap)])
+
+
 def _failure(report: Findings, failure: Failure) -> Iterator[tuple[str, str]]:
     if len(report.failures) > 1:
         yield "Largest" if failure is report.failures[0] else "Next", _where(report, failure.name)
