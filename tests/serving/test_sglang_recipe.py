@@ -1,0 +1,95 @@
+"""SGLang's server and dumper, with the commands that docs/recipes.md prints."""
+
+import os
+import re
+import shlex
+import signal
+import socket
+import subprocess
+import time
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import pytest
+
+import kimi_ref
+from kimi_ref.backends.serving import loopback
+from kimi_ref.cli import main
+from kimi_ref.parity.dumps import open_dump
+
+pytestmark = pytest.mark.parity
+
+ROOT = Path(__file__).parents[2]
+TIME_LIMIT = 900
+
+
+def printed_commands(port):
+    section = re.search(r"(?s)\n## SGLang\n.*?\n## ", (ROOT / "docs/recipes.md").read_text())[0]
+    section = section.replace("\\\n", "").replace("30000", str(port))
+    return re.findall(r"(?m)^\$ (.*)", section)
+
+
+@contextmanager
+def server(commands, python):
+    launcher = shlex.join([str(python), str(Path(__file__).with_name("sglang_on_cpu.py"))])
+    script = "\n".join([f'python() {{ exec {launcher} "$@"; }}', *commands])
+    environment = {name: value for name, value in os.environ.items() if name not in loopback.UNSET}
+    environment |= loopback.ENVIRONMENT | {
+        "PYTHONPATH": str(ROOT),
+        # torch's TCP store would listen on every interface.
+        "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": Path("store").absolute().as_uri(),
+    }
+    with (log := Path("server.log")).open("wb") as out:
+        process = subprocess.Popen(
+            ["bash", "-c", script], env=environment, stdout=out, stderr=out, process_group=0
+        )
+    try:
+        deadline = time.monotonic() + TIME_LIMIT
+        while "ready to roll" not in (text := log.read_text(errors="replace")):
+            assert process.poll() is None and time.monotonic() < deadline, text[-4000:]
+            time.sleep(0.2)
+        yield
+    finally:
+        process.terminate()  # it then removes its files in /dev/shm
+        with suppress(subprocess.TimeoutExpired):
+            process.wait(30)
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+
+
+def run_recipe(python, release, *cuts):
+    """Returns the exit status of its `diff`."""
+    assert main(["synth", f"{release}-small", "CHECKPOINT", "--decoded", *cuts]) == 0
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    *start, request, diff = printed_commands(port)
+    with server(start, python):
+        direct = os.environ | {"no_proxy": "127.0.0.1"}
+        for command in (f"curl --fail http://127.0.0.1:{port}/health", request):
+            subprocess.run(shlex.split(command), env=direct, check=True, timeout=TIME_LIMIT)
+    return main(shlex.split(diff)[1:])
+
+
+def passed(report):
+    assert report.verdict == "pass", str(report)
+    return {tap.tap.removeprefix("language_model.") for tap in report.taps if tap.status == "pass"}
+
+
+def test_the_recipe_dumps_a_batch_that_passes(engines_python, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    assert run_recipe(engines_python, "kimi-k2", "--layers=2") == 0
+    assert capsys.readouterr().out.count("Set aside") <= 2  # a count, and not every name
+    dump = open_dump("dumps")
+    assert dump["request_ids"].unique().tolist() == [0, 1]  # none from a warm-up or /health
+    judged = passed(kimi_ref.diff(kimi_ref.load("CHECKPOINT"), dump))
+    assert {"model.layers.0.self_attn", "model.layers.1.mlp", "logits"} <= judged
+
+
+@pytest.mark.slow
+def test_k3_gets_its_own_map(engines_python, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    run_recipe(engines_python, "kimi-k3", "--layers=4", "--vision-layers=1")
+    golden = kimi_ref.load("CHECKPOINT", latent_eps=1e-5)
+    judged = passed(kimi_ref.diff(golden, "dumps"))
+    assert {f"model.layers.{n}{part}" for n in (1, 2, 3) for part in ("", ".self_attn")} <= judged
