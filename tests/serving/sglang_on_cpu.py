@@ -5,6 +5,7 @@ The processes that the server spawns import this file again, and so are prepared
 
 import runpy
 import sys
+from importlib import import_module
 
 from kimi_ref.backends.serving.loopback import keep_on_loopback
 from kimi_ref.backends.sglang.without_gpu import prepare_scheduler
@@ -16,6 +17,8 @@ FLAGS = """
 
 keep_on_loopback()
 prepare_scheduler()
+# It would leave a file in /dev/shm.
+import_module("sglang.srt.managers.scheduler").create_load_snapshot_writer = lambda *_, **__: None
 if __name__ == "__main__":
     _, _, module, *flags = sys.argv
     sys.argv[1:] = [*flags, *FLAGS.split()]

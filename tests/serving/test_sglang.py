@@ -2,6 +2,7 @@
 
 import os
 import subprocess
+from itertools import permutations
 from pathlib import Path
 
 import pytest
@@ -59,7 +60,7 @@ def test_the_decay_clamp_and_the_lost_routed_scale_are_found_untold(engines_pyth
 
 
 @slow
-@pytest.mark.parametrize(("left", "repaired"), [MISTAKES, reversed(MISTAKES)])
+@pytest.mark.parametrize(("left", "repaired"), list(permutations(MISTAKES)))
 def test_each_repair_removes_its_own_deviation_alone(left, repaired, engines_python):
     model, cases = kimi_ref.load("kimi-linear-small"), [Traffic(requests=[Request(tokens=16)])]
     options = {"correct": [repaired, "latent-eps"], "cases": cases, "shrink": False}

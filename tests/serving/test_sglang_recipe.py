@@ -50,9 +50,6 @@ def server(commands, python):
             time.sleep(0.2)
         yield
     finally:
-        process.terminate()  # it then removes its files in /dev/shm
-        with suppress(subprocess.TimeoutExpired):
-            process.wait(30)
         with suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
         process.wait()
