@@ -102,7 +102,7 @@ def _varies(x: Any) -> bool:
 
 def _signature(args: Any, handles: list) -> Hashable:
     """All that the front end can see of `args`. The handles of its tensors go to `handles`."""
-    key: list[Hashable] = []
+    key: list[Any] = []
     for x in args:
         kind = type(x)
         if kind is tl.tensor:

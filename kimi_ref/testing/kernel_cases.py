@@ -73,7 +73,7 @@ def large_values(mechanism: str, drawn: Values, pinned: Container[str]) -> list[
             for name, values in large.items()
             if name in drawn
         }
-        if allowed.get("tokens") and allowed.get("cached", True):
+        if allowed.get("tokens") and allowed.get("cached") != []:
             kinds.append({name: allowed.get(name) or drawn[name] for name in drawn})
     return kinds
 

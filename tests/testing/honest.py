@@ -246,13 +246,15 @@ def router(x, weight, bias, c, rank=two_best, excluded=-torch.inf):
 
 def experts(x, chosen, weights, gate, up, down, gating):
     """Gathers each token's matrices, and applies the weights before the last of them."""
-    a, u = (wide(torch.einsum("nd,nkid->nki", x, w[chosen])) for w in (gate, up))
+    # Gathered in float32, or autograd would add up each matrix's gradient in 16 bits.
+    gate, up, down = (wide(w)[chosen].to(w.dtype) for w in (gate, up, down))
+    a, u = (wide(torch.einsum("nd,nkid->nki", x, w)) for w in (gate, up))
     linear = a
     if gating.kind == "situ":
         linear = gating.gate_cap * (a / gating.gate_cap).tanh()
         u = gating.up_cap * (u / gating.up_cap).tanh()
     hidden = (linear * a.sigmoid() * u * weights[..., None]).to(x.dtype)
-    return torch.einsum("nki,nkdi->nkd", hidden, down[chosen]).sum(1)
+    return torch.einsum("nki,nkdi->nkd", hidden, down).sum(1)
 
 
 def rope2d(x, position, theta):

@@ -72,6 +72,14 @@ def test_an_honest_kernel_passes_at_length(name, dtype):
             True,
             {"tokens": 1, "width": 2, "up_cap": 25.0, "amplitude": 4.0, "data": 0},
         ),
+        # One rounding of a float64 angle, at a distant position.
+        (
+            "rope",
+            torch.float64,
+            True,
+            {"tokens": 257, "batch": 1, "heads": 1, "rope_dim": 16, "release": "kimi-vl"}
+            | {"first_position": 4095, "amplitude": 1.0, "data": 0},
+        ),
         # The keys' gradient is zero, but not in a fused backward pass.
         ("mla-sdpa", torch.float32, True, {"repeated_key": True, "amplitude": 4.0, "tokens": 3}),
     ],

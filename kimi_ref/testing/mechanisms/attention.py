@@ -197,9 +197,13 @@ def _rope(d: Draw) -> tuple[Any, ...]:
 def _with_rounded_angles(
     round_off: RoundOff, x: Tensor, positions: Tensor, config: RopeConfig
 ) -> Tensor:
-    """An angle loses digits in its frequency and again in the product with the position."""
+    """An angle loses digits in its frequency and again in the product with the position.
+
+    The error is a small rotation of its own. Added to a float64 position, it could round away.
+    """
     exact = positions.to(x.dtype)
-    return rope(x, exact + round_off(exact, upcast=True) + round_off(exact, upcast=True), config)
+    error = round_off(exact, upcast=True) + round_off(exact, upcast=True)
+    return rope(x, exact, config) + (rope(x, error, config) - rope(x, 0 * exact, config))
 
 
 _KEYS = {
