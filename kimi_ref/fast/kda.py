@@ -71,25 +71,32 @@ def _decayed_scores(q: Tensor, k: Tensor, decay: Tensor) -> tuple[Tensor, Tensor
     """
     # Smaller factors are dropped, since their products would be denormal, and slow.
     negligible = torch.finfo(decay.dtype).tiny ** 0.25
-    total, size = F.threshold(decay, negligible, 0), 1
-    scores = F.pad((q * k).sum(-1, keepdim=True), (0, 1)).view(-1, 2, 1)
-    q_and_k = torch.stack([q, k], dim=2).contiguous().mul_(total[:, :, None]).flatten(1, 2)
+    total, size = F.threshold(decay.contiguous(), negligible, 0), 1
     k_out = k.clone(memory_format=torch.contiguous_format)
+    q_and_k = torch.stack([q, k], dim=2).contiguous().mul_(total[:, :, None]).flatten(1, 2)
+    scores = k.new_zeros(*q_and_k.shape[:2], k.shape[1])
+    _unzip(scores)[0].diagonal(0, 1, 2).copy_((q * k).sum(-1))
     while size < k.shape[1]:
-        (scores0, scores1), (total0, total1) = _pairs(scores, 2 * size), _pairs(total, 1)
-        later, earlier = _pairs(q_and_k, 2 * size)[1], _pairs(k_out, size)[0]
-        across = torch.cat([_product(later, earlier.mT), scores1], dim=2)
-        scores = torch.cat([F.pad(scores0, (0, size)), across], dim=1)
+        later, earlier = _half(q_and_k, 2 * size, 1), _half(k_out, size, 0)
+        total0, total1 = total.view(-1, 2, 1, k.shape[2]).unbind(1)
+        corners = _corners(scores, size)
+        corners.copy_(_product(later, earlier.mT).view_as(corners))
         later.mul_(total0)
         earlier.mul_(total1)
         total, size = F.threshold(total0 * total1, negligible, 0), 2 * size
     return scores, q_and_k, k_out, total
 
 
-def _pairs(x: Tensor, rows: int) -> tuple[Tensor, Tensor]:
-    """The even and the odd blocks of `rows` rows. Of a contiguous tensor, these are views."""
-    x = x.reshape(-1, 2, rows, x.shape[-1])
-    return x[:, 0], x[:, 1]
+def _half(x: Tensor, rows: int, which: int) -> Tensor:
+    """A view of the even (0) or the odd (1) blocks of `rows` rows."""
+    return x.view(-1, 2, rows, x.shape[-1]).select(1, which)
+
+
+def _corners(scores: Tensor, size: int) -> Tensor:
+    """A view of where each odd block of tokens meets the one before: [N, pairs, 2 * size, size]"""
+    (count, _, chunk), rows = scores.shape, 2 * size
+    strides = (2 * chunk * chunk, 2 * rows * chunk + rows, chunk, 1)
+    return scores.as_strided((count, chunk // rows, rows, size), strides, rows * chunk)
 
 
 def _unzip(x: Tensor) -> tuple[Tensor, Tensor]:

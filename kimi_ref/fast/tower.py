@@ -1,10 +1,20 @@
 """The tower's attention in linear memory."""
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from kimi_ref.common import checks
-from kimi_ref.fast.attention import blocked_attention
+from kimi_ref.fast.attention import blocked_attention, fused_attention
+
+
+def _is_one_fused_call(q: Tensor, k: Tensor, v: Tensor, item: Tensor) -> bool:
+    """A lone item needs no mask, and the CPU's kernel is quicker on all its queries at once."""
+    if torch.compiler.is_exporting() or q.dtype.itemsize == 2 or not q.is_cpu:
+        return False
+    # Given any other layout, torch would fall back on holding all the scores.
+    suits_it = all(x.shape == q.shape and x.stride(-1) == 1 for x in (q, k, v))
+    return suits_it and bool((item == item[:1]).all())
 
 
 @checks.item_attention
@@ -13,6 +23,8 @@ def item_attention(q: Tensor, k: Tensor, v: Tensor, item: Tensor, scale: float) 
 
     q, k, v [N, H, d]; item [N], the number of each patch's item -> [N, H, d]
     """
+    if _is_one_fused_call(q, k, v, item):
+        return fused_attention(q[None], k[None], v[None], scale)[0]
 
     def same_item(rows: slice) -> Tensor:
         return (item[rows, None] == item)[None]
