@@ -275,3 +275,18 @@ def test_bad_input_is_neither_sound_nor_suspect(written, copy, capsys):
     status, text = run(capsys, written, copy)
     assert status == 2 and "pre_quant_scale" in text
     assert run(capsys, written, copy, "--layers", "1")[0] == 0
+
+
+def test_a_large_weight_is_passed_quickly_only_if_every_value_is_the_source_s(wide, monkeypatch):
+    monkeypatch.setattr("kimi_ref.weights.loading.held._BLOCK_WEIGHTS", 1)
+    monkeypatch.setattr("kimi_ref.parity.port_weights.overlay._CACHED", 1)
+    name = f"{GATE}weight"
+    same = wide.get_parameter(name).clone()
+    assert kimi_ref.compare(wide, {name: same}).weights[0].result() == (name, 0, False, None)
+    for value, kind in (0.5, "strays"), (torch.nan, "not-finite"):
+        same[-1, -1] = value
+        assert kimi_ref.compare(wide, {name: same}).weights[0].fault.kind == kind
+    both = kimi_ref.load(replace(PRESETS["kimi-k2-tiny"], config=wide.config))
+    both.get_parameter(name)[-1, -1] = torch.inf
+    port = {name: both.get_parameter(name).clone()}
+    assert kimi_ref.compare(both, port).weights[0].fault.kind == "not-finite"

@@ -22,7 +22,7 @@ from kimi_ref.weights.loading.loader import origin_of
 from kimi_ref.weights.part import Part
 
 _WHOLE = 2**25  # values up to which the search for a known slip reads all of a tensor
-_FIRST_ROWS = slice(256)
+_FIRST_ROWS, _FEW_ROWS = slice(256), slice(16)
 _OPENING = 256  # values by which a tensor is recognised under another's name
 _PARTNERS = {"gate_proj": "up_proj", "up_proj": "gate_proj", "w1": "w3", "w3": "w1"}
 _DEPTH = re.compile(r"(?<=layers\.)\d+|(?<=blocks\.)\d+")
@@ -62,8 +62,11 @@ class _Judge:
 
     def judge(self, name: str) -> Judged:
         overlay, source = self.overlay, self.folds.folded_source(name)
-        blocks = ((overlay.read(name, r), source(r)) for r in row_blocks(overlay.shape(name)))
         doubt, folded_with = self.folds.doubt(name), tuple(self.folds.partners(name))
+        rows = list(row_blocks(overlay.shape(name)))
+        if len(rows) > 1 and not folded_with and overlay.is_unchanged(name):
+            rows = [_FEW_ROWS]  # there is no error to look into, only the format's cost to estimate
+        blocks = ((overlay.read(name, r), source(r)) for r in rows)
         far, fault, expected = compare_tensor(
             blocks, overlay.grid(name), overlay.claims_plain(name), doubt
         )

@@ -4,7 +4,6 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from kimi_ref.parity.port_weights.gains import (
@@ -52,7 +51,8 @@ class Grid:
     def squared_error(self, source: Tensor) -> float:
         """What rounding to nearest should cost: spacing^2 / 12 for each value."""
         size = tiles(source.abs(), *map(min, self.block, source.shape))
-        spacing = torch.maximum(self.floor * size.amax((1, 3), True), self.relative * size)
+        least = self.floor * size.amax((1, 3), True)
+        spacing = size.mul_(self.relative).clamp_(min=least)
         return (
             float(spacing.flatten(0, 1).flatten(1)[: len(source), : source.shape[1]].norm()) ** 2
             / 12

@@ -150,6 +150,8 @@ class Folds:
 
     def _find(self, link: Link) -> Fold | None:
         overlay, columns = self.overlay, self._columns(link.maker)
+        if (columns == 1).all() and overlay.is_unchanged(link.maker):
+            return None
         is_norm = len(overlay.shape(link.maker)) == 1
 
         def pairs() -> Iterator[tuple[Tensor, Tensor]]:

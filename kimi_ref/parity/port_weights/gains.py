@@ -52,7 +52,7 @@ class Moments(NamedTuple):
     def by_run_and_column(cls, port: Tensor, source: Tensor) -> tuple["Moments", "Moments"]:
         """[R, C] -> sums of shape [R, C / RUN], and of shape [1, C]"""
         # Float32 is twice as fast, and has the range once each side is in its own unit.
-        a, b = (float(x.abs().max()) or 1.0 for x in (port, source))
+        a, b = (float(torch.stack(x.aminmax()).abs().max()) or 1.0 for x in (port, source))
         p, s = (tiles(x.float() / unit, 1, RUN)[:, 0] for x, unit in ((port, a), (source, b)))
         kept = _unclipped(p)
         kept.flatten(1)[:, port.shape[1] :] = 0  # padding

@@ -23,6 +23,7 @@ from kimi_ref.weights.names import parameter_of, weight_of, weight_shapes
 from kimi_ref.weights.part import Part, is_vision, layer_of
 
 _NEARLY_ALL = 0.85
+_CACHED = 2**19  # decoded values that stay in the CPU's cache
 
 
 def _same_layout(name: str, found: TensorShape, wanted: TensorShape) -> bool:
@@ -53,6 +54,7 @@ class Overlay:
 
     def __init__(self, model: Kimi, given: Any, part: Part) -> None:
         self.model, self.held, self.part = model, Held(model), part
+        self._unchanged: dict[str, bool] = {}
         # A GGUF file comes decoded, but can say how each weight was stored.
         self._ggml_type = getattr(given, "bits_per_weight", None)
         self.port, self.is_checkpoint = open_foreign(given, model.config, part)
@@ -150,6 +152,14 @@ class Overlay:
     def pairs(self, name: str) -> Iterator[tuple[Tensor, Tensor]]:
         """The port's values and the source's, a few rows at a time."""
         return ((self.read(name, r), self.source(name, r)) for r in row_blocks(self.shape(name)))
+
+    def is_unchanged(self, name: str) -> bool:
+        """Whether the port's values are finite, and the source's. It stops where they are not."""
+        if name not in self._unchanged:
+            blocks = row_blocks(self.shape(name), _CACHED)
+            errors = (self.source(name, r).sub_(self.read(name, r)).flatten() for r in blocks)
+            self._unchanged[name] = all(error.dot(error) == 0 for error in errors)
+        return self._unchanged[name]
 
     def build(self) -> Kimi:
         """The golden model on these weights."""

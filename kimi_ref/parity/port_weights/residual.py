@@ -15,7 +15,7 @@ from kimi_ref.parity.port_weights.faults import (
     Fault,
     Grid,
     affine_fault,
-    distance,
+    ratio,
     sample_of,
     times,
 )
@@ -47,15 +47,21 @@ def _wrong_gains(fit: Fit, floor: float, sigmas: float) -> Tensor:
     return (noise < 0.5) & ((gain - 1).abs() > allowed * gain.abs().sqrt())
 
 
-def _moved_far(port: Tensor, source: Tensor, scaled_by_row: bool) -> Tensor:
-    """Values that rounding to nearest could not have moved so far.
+def _is_cast(error: Tensor, source: Tensor) -> bool:
+    """To 16 bits or more."""
+    return bool((error.abs() <= 2**-8 * source.abs() + 2**-25).all())
+
+
+def _moved_far(port: Tensor, source: Tensor, error: Tensor, scaled_by_row: bool) -> Tensor:
+    """Values that rounding to nearest could not have moved so far. `error` is |port - source|.
 
     Unless each row is known to have scales of its own, the scales might follow the columns.
     """
-    error, size = (port - source).abs_(), source.abs()
-    least = max(0.35, min(5 * distance(port, source), 0.55))  # two bits move values by a half
-    far = error > least * size.amax(1, keepdim=True)
+    overall = ratio(float(error.norm()), float(source.norm()))
+    least = max(0.35, min(5 * overall, 0.55))  # two bits move values by a half
+    far = error > least * source.amax(1, keepdim=True).maximum(-source.amin(1, keepdim=True))
     if far.any():
+        size = source.abs()
         clipped = (port / source - 0.7).abs() < 0.3  # some quantisers clip outliers on purpose
         far &= (error > size.max() / 100) & ~clipped
         if not scaled_by_row:
@@ -144,8 +150,8 @@ class Residual:
         error = port - source
         self.energy += float(source.norm()) ** 2
         self.by_column = self.by_column + error.square().sum(0)
-        if not self.differs and (error.abs() <= 2**-8 * source.abs() + 2**-25).all():
-            return  # a cast to 16 bits or more
+        if not self.differs and all(map(_is_cast, error.split(RUN), source.split(RUN))):
+            return
         runs, columns = Moments.by_run_and_column(port, source)
         whole = runs.pooled(None, None)
         if self.differs:
@@ -161,7 +167,10 @@ class Residual:
         self._check_regions(runs.pooled(1, None), first, 1, self.width)
         if self.regridding < FOUR_BITS:  # a run of 4-bit values may hold one level, and zeros
             self._check_regions(runs.pooled(1, 2), first, 1, 2 * RUN, EIGHT_BITS)
-        if not self.lost and (far := _moved_far(port, source, self.scaled_by_row)).any():
+        if (
+            not self.lost
+            and (far := _moved_far(port, source, error.abs_(), self.scaled_by_row)).any()
+        ):
             self.stray = self.stray or _stray(far, first)
             self.lost = _stray(far & _lost(port, source), first)
 

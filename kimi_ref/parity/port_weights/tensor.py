@@ -64,9 +64,10 @@ def compare_tensor(
     residual = Residual(doubt, grid)
     cost = peak = 0.0
     for port, source in blocks:
-        if not port.isfinite().all():
+        # A sum is finite only if all its terms are, and needs no memory.
+        if not (port.sum().isfinite() or port.isfinite().all()):
             return Judgement(1.0, Fault("not-finite", "holds NaN or infinity"))
-        source = source.nan_to_num(0, 0, 0)
+        source = source if source.sum().isfinite() else source.nan_to_num(0, 0, 0)
         if port.ndim == 1:
             return Judgement(distance(port, source), _vector_fault(port, source, doubt))
         residual.add(port.flatten(1), source := source.flatten(1))

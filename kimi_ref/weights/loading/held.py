@@ -16,10 +16,10 @@ from kimi_ref.weights.names import parameter_of, weight_shape
 _BLOCK_WEIGHTS = 2**22
 
 
-def row_blocks(shape: TensorShape) -> Iterator[slice]:
+def row_blocks(shape: TensorShape, weights: int | None = None) -> Iterator[slice]:
     """Runs of rows that are small enough to handle at once, and never split an FP8 block."""
     side = fp8.BLOCK[0]
-    step = side * math.ceil(_BLOCK_WEIGHTS / math.prod(shape[1:]) / side)
+    step = side * math.ceil((weights or _BLOCK_WEIGHTS) / math.prod(shape[1:]) / side)
     return (slice(row, min(row + step, shape[0])) for row in range(0, shape[0], step))
 
 

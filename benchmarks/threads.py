@@ -1,0 +1,36 @@
+"""Judging four full-width Kimi-Linear layers on one thread and on several, in wall time.
+
+Run it on an idle machine. The dump is in bfloat16, and the weights are streamed.
+"""
+
+import argparse
+import time
+
+import torch
+
+import kimi_ref
+from benchmarks.measure import show
+from benchmarks.workloads import FOUR_LINEAR_LAYERS, passing_report, prompt
+
+TOKENS, ROUNDS = 128, 3
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("threads", nargs="?", type=int, default=2)
+    threads = parser.parse_args().threads
+    print(f"The judge, {TOKENS} tokens (wall time, torch {torch.__version__})", flush=True)
+    model, port = (kimi_ref.load(FOUR_LINEAR_LAYERS, x) for x in (torch.float64, torch.bfloat16))
+    dump = kimi_ref.trace(port, **prompt(model.config, TOKENS))
+    best = dict.fromkeys((1, threads), float("inf"))
+    for count in [*best] * ROUNDS:
+        torch.set_num_threads(count)
+        start = time.perf_counter()
+        passing_report(model, dump)
+        best[count] = min(best[count], time.perf_counter() - start)
+    for count, seconds in best.items():
+        show(f"threads: {count}", f"{seconds:.2f} s", f"{best[1] / seconds:.2f}x as fast")
+
+
+if __name__ == "__main__":
+    main()
