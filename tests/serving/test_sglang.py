@@ -70,9 +70,17 @@ def test_each_repair_removes_its_own_deviation_alone(left, repaired, engines_pyt
 
 @slow
 def test_the_latent_eps_is_found_untold(engines_python):
-    model = kimi_ref.load("kimi-k3-small")
+    model = kimi_ref.load("kimi-k2.5-small")
     result = check(model, "sglang", python=engines_python, examples=0, shrink=False)
     assert result.diagnosis == ["mla-latent-eps"], str(result)
+
+
+@slow
+def test_a_width_that_the_residual_mix_cannot_take_fails_with_a_note(engines_python):
+    model, cases = kimi_ref.load("kimi-k3-tiny"), [Traffic(requests=[Request(tokens=4)])]
+    result = check(model, "sglang", python=engines_python, correct="all", cases=cases, shrink=False)
+    assert result.first_failure == "language_model.model.layers.0.post_attention_layernorm"
+    assert "a multiple of 1,024, and this one is 80" in str(result)
 
 
 @pytest.mark.parametrize(

@@ -55,13 +55,13 @@ def server(commands, python):
         process.wait()
 
 
-def run_recipe(python, release, *cuts):
+def run_recipe(python, release, *cuts, flags=""):
     """Returns the exit status of its `diff`."""
     assert main(["synth", f"{release}-small", "CHECKPOINT", "--decoded", *cuts]) == 0
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     *start, request, diff = printed_commands(port)
-    with server(start, python):
+    with server([*start[:-1], f"{start[-1]} {flags}"], python):
         direct = os.environ | {"no_proxy": "127.0.0.1"}
         for command in (f"curl --fail http://127.0.0.1:{port}/health", request):
             subprocess.run(shlex.split(command), env=direct, check=True, timeout=TIME_LIMIT)
@@ -86,7 +86,7 @@ def test_the_recipe_dumps_a_batch_that_passes(engines_python, tmp_path, monkeypa
 @pytest.mark.slow
 def test_k3_gets_its_own_map(engines_python, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    run_recipe(engines_python, "kimi-k3", "--layers=4", "--vision-layers=1")
-    golden = kimi_ref.load("CHECKPOINT", latent_eps=1e-5)
-    judged = passed(kimi_ref.diff(golden, "dumps"))
+    cuts = "--layers=4", "--vision-layers=1"
+    assert run_recipe(engines_python, "kimi-k3", *cuts, flags="--language-model-only") == 0
+    judged = passed(kimi_ref.diff(kimi_ref.load("CHECKPOINT"), "dumps"))
     assert {f"model.layers.{n}{part}" for n in (1, 2, 3) for part in ("", ".self_attn")} <= judged

@@ -11,6 +11,8 @@ from kimi_ref.errors import InputError
 from kimi_ref.model import Kimi
 from kimi_ref.parity.taps.idle import KERNEL_CHUNK
 
+MIX_BLOCK = 1024  # the channels that SGLang's Triton kernel mixes at a time
+
 
 class SGLang(ServingBackend):
     name = "sglang"
@@ -44,8 +46,8 @@ class SGLang(ServingBackend):
         if text.indexer and self.interpreted:
             self.close()
             raise InputError(
-                "sglang: K3.1 needs a GPU: its sparse attention runs only in FlashMLA's or "
-                "TensorRT-LLM's kernels"
+                "sglang: K3.1 needs a GPU: SGLang chooses its sparse attention by the GPU's "
+                "generation, and its indexer has no torch form"
             )
         if text.indexer:
             self.declare = ("fp8-kv-cache",)
@@ -56,5 +58,11 @@ class SGLang(ServingBackend):
 
     def notes(self) -> Iterator[str]:
         yield from super().notes()
+        text = self.model.config.text
+        if text.block_size and text.width % MIX_BLOCK:
+            yield (
+                f"SGLang's residual mix leaves channels unwritten unless the width is a multiple "
+                f"of {MIX_BLOCK:,}, and this one is {text.width:,}; kimi-k3-small fits"
+            )
         if self.model.config.vision:
             yield "SGLang is given text only, so its tower is not judged"
