@@ -27,7 +27,8 @@ def test_drawn_traffic_is_what_the_engine_takes_and_what_it_says(able, data):
     workload = Workload.of(tensors)
     torch.testing.assert_close(workload.tensors(), tensors, rtol=0, atol=0)
     assert able.drafts or not workload.drafts
-    longest = max(zip((r.shared for r in traffic.requests), workload.jobs), key=lambda x: x[0])[1]
+    shared = [request.shared for request in traffic.requests]
+    longest = workload.jobs[shared.index(max(shared))]
     for request, job in zip(traffic.requests, workload.jobs, strict=True):
         assert able.images or not job.images
         assert all(0 <= token < CONFIG.text.vocab_size for token in job.ids)

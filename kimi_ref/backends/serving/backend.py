@@ -140,6 +140,8 @@ class ServingBackend(Backend):
     def notes(self) -> Iterator[str]:
         if self.interpreted:
             yield "there is no GPU, so Triton's kernels were interpreted and compiled ones not run"
+        if self.options.ranks > 1:
+            yield f"it ran on {self.options.ranks} tensor-parallel ranks"
         if self._decoded:
             yield "the engine was given the checkpoint's weights decoded"
         if self._reached:

@@ -67,7 +67,8 @@ class Engine:
         if workload.drafts != self._drafts:
             self._load(workload.drafts)
         engine = self._llm.llm_engine
-        engine.reset_prefix_cache()
+        if not engine.reset_prefix_cache():
+            raise RuntimeError("blocks of the cache are still held after the last run's requests")
         engine.reset_encoder_cache()
         scheduler = engine.engine_core.engine_core.scheduler
         scheduler.max_num_scheduled_tokens = min(

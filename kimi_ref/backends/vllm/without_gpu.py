@@ -49,7 +49,7 @@ def _choose_as_a_gpu_does() -> None:
 
     def attention(_: type, *args: Any, attn_selector_config: Any, **kwargs: Any) -> str:
         if attn_selector_config.use_sparse:
-            raise NotImplementedError("vLLM has sparse MLA only in compiled kernels")
+            raise NotImplementedError("sparse MLA on an FP8 cache runs only in compiled kernels")
         return AttentionBackendEnum.TRITON_MLA.get_path()
 
     platform = type(current_platform)
