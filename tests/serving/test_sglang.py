@@ -49,6 +49,13 @@ def test_drawn_traffic_raises_no_false_alarm(release, engines_python):
     assert result.verdict == "pass", str(result)
 
 
+@slow
+def test_kda_passes_in_float16(engines_python):
+    options = {"precision": "float16", "correct": "all", "examples": 0}
+    result = check(kimi_ref.load("kimi-linear-small"), "sglang", python=engines_python, **options)
+    assert result.verdict == "pass", str(result)
+
+
 def test_the_decay_clamp_and_the_lost_routed_scale_are_found_untold(engines_python):
     result = check(kimi_ref.load("kimi-linear-small"), "sglang", python=engines_python, examples=0)
     assert result.version == VERSION
@@ -69,10 +76,13 @@ def test_each_repair_removes_its_own_deviation_alone(left, repaired, engines_pyt
 
 
 @slow
-def test_the_latent_eps_is_found_untold(engines_python):
+def test_the_latent_eps_is_found_in_float32_and_nothing_else_is(engines_python):
     model = kimi_ref.load("kimi-k2.5-small")
-    result = check(model, "sglang", python=engines_python, examples=0, shrink=False)
+    options = {"python": engines_python, "precision": "float32", "examples": 0, "shrink": False}
+    result = check(model, "sglang", **options)
     assert result.diagnosis == ["mla-latent-eps"], str(result)
+    result = check(model, "sglang", correct="latent-eps", **options)
+    assert result.verdict == "pass", str(result)
 
 
 @slow

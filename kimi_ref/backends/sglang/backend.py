@@ -64,5 +64,7 @@ class SGLang(ServingBackend):
                 f"SGLang's residual mix leaves channels unwritten unless the width is a multiple "
                 f"of {MIX_BLOCK:,}, and this one is {text.width:,}; kimi-k3-small fits"
             )
+        if text.kda and self.precision == "float32":
+            yield "SGLang's KDA prefill makes some products in bfloat16, so float32 fails there"
         if self.model.config.vision:
             yield "SGLang is given text only, so its tower is not judged"

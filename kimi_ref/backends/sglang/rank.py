@@ -82,6 +82,8 @@ class Rank:
         # These two would leave files in /dev/shm. Every rank is handed the requests itself.
         os.environ["SGLANG_USE_MESSAGE_QUEUE_BROADCASTER"] = "0"
         scheduler.create_load_snapshot_writer = lambda *_, **__: None
+        # Otherwise it is bfloat16 whatever the model's type, and saving a prefix's state raises.
+        os.environ.setdefault("SGLANG_MAMBA_CONV_DTYPE", setup.precision)
 
         arguments = ServerArgs(**_arguments(setup, drafts), **self._state_cache(setup))
         arguments.resolve_once()
