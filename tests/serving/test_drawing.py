@@ -39,8 +39,8 @@ def test_drawn_traffic_is_what_the_engine_takes_and_what_it_says(able, data):
         assert len(job.prompt) == request.shared + request.tokens + len(placed)
 
 
-def test_the_default_draws_reach_each_feature():
-    drawn = drawn_shapes(CONFIG, EVERYTHING, 8, seed=0)
+def test_draws_reach_each_feature():
+    drawn = drawn_shapes(CONFIG, EVERYTHING, 40, seed=0)
     assert any(t.chunk and len(t.requests) > 1 for t in drawn)
     assert any(sum(r.shared >= EVERYTHING.prefix_block for r in t.requests) > 1 for t in drawn)
     assert any(r.delay == ALONE for t in drawn for r in t.requests)

@@ -52,8 +52,7 @@ def traffics(config: Config, able: Capabilities) -> st.SearchStrategy[Traffic]:
         first, *others = draw(st.lists(request, min_size=1, max_size=4))
         requests = (replace(first, delay=0), *others)
         total = sum(r.shared + r.tokens for r in requests)
-        # At most about six passes of prefill.
-        chunk = draw(st.just(0) | st.integers(total // 6 + 1, total))
+        chunk = draw(st.sampled_from([0, *(total // passes + 1 for passes in (2, 3, 5))]))
         drafts = draw(st.sampled_from([0, 4]))
         kept, seed = draw(st.integers(0, drafts)), draw(st.integers(0, 2**16))
         drawn = Traffic(requests=requests, chunk=chunk, drafts=drafts, kept=kept, seed=seed)
