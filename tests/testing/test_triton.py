@@ -59,6 +59,14 @@ def test_the_ready_checks_find_the_known_faults_and_no_others(outcomes, library,
     assert_only_known_faults(library, found, examples)
 
 
+def test_a_large_first_state_that_once_raised_a_false_alarm(outcomes):
+    """Each token's rounded key recalls a state that is a thousand times the values' size."""
+    pins = "tokens=53 batch=2 packed=False heads=3 key_dim=5 value_dim=2 state=True data=46734"
+    pins += " repeated_key=False amplitude=0.001 lower_bound=None"
+    found = outcomes("fla", "kda-prefill", "--examples=1", *(f"--pin={x}" for x in pins.split()))
+    assert_only_known_faults("fla", found, 1)
+
+
 def test_the_manuals_triton_examples_print_what_it_shows(python, tmp_path):
     pattern = r"test_triton.py runs it -->\n```python\n(.*?)```\s+```text\n(.*?)```"
     code, shown = zip(*re.findall(pattern, MANUAL, re.DOTALL), strict=True)

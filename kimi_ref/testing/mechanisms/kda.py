@@ -104,7 +104,8 @@ def _rounded_in_chunks(
 
     They subtract running sums of log-decays, and so lose the digits of those sums. The gradient
     of those sums is a difference of rounded terms from q and from k. And the delta rule corrects
-    none of the round-off in a chunk's writes and first state until the next chunk.
+    none of the round-off in a chunk's writes and first state until the next chunk. A write holds
+    what its token recalls from the first state, through a decayed key that is rounded on its own.
     """
     if cu_seqlens is not None:
         one = partial(_rounded_in_chunks, round_off, chunk_size=chunk_size)
@@ -115,7 +116,7 @@ def _rounded_in_chunks(
     for qc, kc, vc, gc, bc in zip(*chunks, strict=True):
         total = gc.cumsum(1)
         qc, kc = (x + round_off(x.detach()) * (total - total.detach()) for x in (qc, kc))
-        recalled = torch.einsum("bthk,bhkv->bthv", kc * total.exp(), round_off(state))
+        recalled = torch.einsum("bthk,bhkv->bthv", round_off(kc * total.exp()), state)
         written = (round_off(vc) + recalled) / faint
         out_error, state_error = chunked_kda(qc, kc, written, gc, bc * faint, round_off(state))
         out, state = chunked_kda(qc, kc, vc, gc + round_off(total, upcast=True), bc, state)
