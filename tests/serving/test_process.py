@@ -4,6 +4,7 @@ import subprocess
 import sys
 import time
 from dataclasses import asdict
+from multiprocessing.shared_memory import SharedMemory
 from pathlib import Path
 
 import pytest
@@ -56,6 +57,14 @@ def test_an_engine_that_fails_is_named_and_takes_its_children_along(toy, message
     with pytest.raises(EngineError, match=message):
         load(WorkerProcess(sys.executable, tmp_path, {}), toy)
     assert all_end(pids)
+
+
+def test_memory_that_ranks_shared_is_freed(tmp_path, pids):
+    with pytest.raises(EngineError) as raised:
+        load(WorkerProcess(sys.executable, tmp_path, {}), "shares_memory")
+    assert all_end(pids)
+    with pytest.raises(FileNotFoundError):
+        SharedMemory(str(raised.value).split()[-1])
 
 
 def test_an_engine_goes_when_check_is_killed_outright(tmp_path, pids):

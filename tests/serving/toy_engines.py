@@ -6,6 +6,8 @@ import socket
 import subprocess
 import sys
 import time
+from multiprocessing import resource_tracker
+from multiprocessing.shared_memory import SharedMemory
 from pathlib import Path
 
 
@@ -29,6 +31,12 @@ def hangs(setup):
 def dies(setup):
     _start_a_child()
     os.kill(os.getpid(), signal.SIGKILL)
+
+
+def shares_memory(setup):
+    memory = SharedMemory(create=True, size=1)
+    Path(os.environ["PIDS"]).write_text(str(resource_tracker._resource_tracker._pid))
+    raise RuntimeError(memory.name)
 
 
 def raises(setup):

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import json
+import os
 import sys
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
 from importlib import import_module, metadata
 from importlib.util import find_spec
+from multiprocessing import resource_tracker
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
@@ -85,8 +87,17 @@ def _reply(method: Callable[..., dict[str, Any]], arguments: dict[str, Any]) -> 
         return {"error": f"{type(error).__name__} at {raised_at(error)}: {error}"}
 
 
+def _track_shared_memory() -> None:
+    """Python's tracker frees what ranks share, and then ends. It must survive our group's kill."""
+    group = os.getpgrp()
+    os.setpgid(0, 0)
+    resource_tracker.ensure_running()
+    os.setpgid(0, group)
+
+
 def main(descriptor: int) -> None:
     keep_on_loopback()
+    _track_shared_memory()
     worker, connection = Worker(), Connection(descriptor)
     while True:
         message = json.loads(connection.recv_bytes())
