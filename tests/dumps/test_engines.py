@@ -1,6 +1,6 @@
 """Dumps laid out as the engines' source says, filled with a recording's true values.
 
-This checks our reading of such dumps. It cannot check that the engines really write them so.
+This checks our reading of such dumps. `tests/serving/` checks what vLLM and SGLang really write.
 """
 
 import pytest

@@ -24,9 +24,10 @@ def batch_segments(batch: Any, jobs: Sequence[Job], slot_table: Tensor) -> list[
     drafts = batch.spec_info if batch.forward_mode.is_target_verify() else None
     if drafts:
         counts = [drafts.draft_token_num] * len(batch.rids)
+    elif batch.forward_mode.is_decode():
+        counts = [1] * len(batch.rids)
     else:
-        counts = [1] * len(batch.rids) if batch.forward_mode.is_decode() else None
-        counts = counts or batch.extend_seq_lens.tolist()
+        counts = batch.extend_seq_lens.tolist()
     segments, first = [], 0
     for n, count in enumerate(counts):
         request, rows = int(batch.rids[n]), slice(first, first := first + count)
