@@ -75,6 +75,19 @@ def _admit_cpu_tensors(module: str, name: str) -> None:
     _set(module, name, patch("torch.Tensor.is_xpu", True)(launch))
 
 
+def _admit_plain_rope() -> None:
+    """For a CPU it builds only YaRN. Kimi-VL's plain RoPE is built as for a GPU."""
+    from sglang.srt.layers.rotary_embedding import factory
+
+    yarn = factory.get_rope_cpu
+
+    def build(*args: Any) -> Any:
+        *common, _ = args  # the last is the device
+        return yarn(*args) if common[5] else factory.get_rope(*common)  # 5 is `rope_scaling`
+
+    factory.get_rope_cpu = build
+
+
 def _list_torch_fallbacks() -> None:
     """SGLang picks each of these ops' forms by itself. Those that lose a kernel are reported."""
     from sglang.kernels.fused_op import BaseFusedOp
@@ -111,6 +124,7 @@ def prepare_scheduler() -> None:
     for name in ("fused_mamba_state_scatter_with_mask", "fused_conv_window_scatter_with_mask"):
         _admit_cpu_tensors("kernels.ops.mamba.mamba_state_scatter_triton", name)
     _set("srt.layers.rotary_embedding.base", "_is_cpu", True)  # or it wants vLLM's kernel
+    _admit_plain_rope()
     for module in ("cache_locs", "reconstruct_tree", "spec_tree"):
         _set(f"kernels.ops.speculative.{module}", "_is_xpu", True)  # their Triton forms
     for module, op in _SPECULATION_OPS.items():
