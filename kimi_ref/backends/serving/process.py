@@ -41,6 +41,11 @@ def _end(guard: subprocess.Popen[bytes], members: list[subprocess.Popen[bytes]])
         os.killpg(guard.pid, signal.SIGKILL)
     for process in (guard, *members):
         process.communicate()
+    # The engine's own children cannot be waited for, and take a moment to release their memory.
+    with suppress(OSError):
+        for _ in range(300):
+            os.killpg(guard.pid, 0)
+            time.sleep(0.01)
 
 
 class WorkerProcess:
