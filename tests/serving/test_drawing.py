@@ -36,6 +36,8 @@ def test_drawn_traffic_is_what_the_engine_takes_and_what_it_says(able, data):
         assert len(job.answer) == request.steps + 1
         placed = [at for i in job.images for at in range(i.start, i.start + i.length)]
         assert placed == [at for at, id in enumerate(job.ids) if id == CONFIG.media_token_id]
+        if workload.drafts and placed:  # or a draft would hold placeholders
+            assert not {*job.answer} & {*job.prompt[: placed[-1]]}
         assert len(job.prompt) == request.shared + request.tokens + len(placed)
 
 

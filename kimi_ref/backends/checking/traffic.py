@@ -77,7 +77,10 @@ class Traffic:
         answer = text(request.steps + 1, 2 * n + 2)
         if self.drafts:
             # Quotes from the prompt: each calls up a draft, and then leaves it by skipping a word.
-            words = [token for token in prompt if token != config.media_token_id]
+            # No draft may run into an image: a trace cannot tell that from a real placeholder.
+            media = [at for at, token in enumerate(prompt) if token == config.media_token_id]
+            start = max(media, default=-1) + 1
+            words = [token for token in prompt[start:] if token not in prompt[:start]] or answer
             quotes = (divmod(at, self.kept + 1) for at in range(len(answer)))
             answer = [words[(quote * (self.kept + 2) + at) % len(words)] for quote, at in quotes]
         if request.grids:

@@ -94,17 +94,18 @@ class Trials:
         """An output that `diff` refuses is a failure, and must not hide what the others show."""
         asked, malformed = workload_names(dumped), dict[str, str]()
         left = {name: value for name, value in dumped.items() if name not in asked}
+        who = self.backend.name + (f", with {shape}" if self.backend.serves and shape else "")
         while outputs := left.keys() - INPUTS.keys():
             try:
                 return Run(shape=shape, report=self._diff(left, diagnose), malformed=malformed)
             except MalformedTensor as error:
                 if error.name not in outputs:
-                    raise InputError(f"{self.backend.name}: {error}") from error
+                    raise InputError(f"{who}: {error}") from error
                 malformed[error.name] = error.cause
                 del left[error.name]
             except InputError as error:
                 if not malformed:
-                    raise InputError(f"{self.backend.name}: {error}") from error
+                    raise InputError(f"{who}: {error}") from error
                 break
         return Run(shape=shape, malformed=malformed, error=None if malformed else "no output")
 
