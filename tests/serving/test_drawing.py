@@ -11,7 +11,7 @@ from kimi_ref.backends import Capabilities, Request, Traffic
 from kimi_ref.backends.checking.drawing import drawn_shapes, smallest
 from kimi_ref.backends.checking.drawing_traffic import standard_traffic, traffics
 from kimi_ref.backends.checking.traffic import ALONE
-from kimi_ref.backends.serving.served import tally
+from kimi_ref.backends.serving.served import in_request_order, tally
 from kimi_ref.backends.serving.workload import Job, Workload
 from kimi_ref.presets import get_preset
 
@@ -99,3 +99,25 @@ def test_an_engine_that_runs_other_tokens_than_it_was_given_fails():
     trace["previous_rows"][-1] = 0
     with pytest.raises(RuntimeError, match="request 1 never ran token 9 at position 2"):
         tally(workload, trace)
+
+
+def test_images_that_were_encoded_out_of_turn_are_put_back_and_others_fail():
+    requests = [Request(grids=[(1, 2, 2)]), Request(grids=[(2, 2, 4)])]
+    workload = Workload.of(Traffic(requests=requests).inputs(CONFIG))
+    first, second = (job.images[0] for job in workload.jobs)
+
+    def encoded(*images):
+        pixels = torch.cat([image.pixel_values for image in images]).bfloat16()
+        return {
+            "pixel_values": pixels,
+            "grid_thws": torch.tensor([image.grid for image in images]),
+            "vision_tower.patch_embed": pixels.flatten(1),
+            "mm_projector": torch.cat([i.pixel_values[: i.length, 0, 0] for i in images]),
+            "input_ids": torch.arange(20),
+        }
+
+    put_back = in_request_order(workload, encoded(second, first))
+    torch.testing.assert_close(put_back, encoded(first, second), rtol=0, atol=0)
+    for wrong in ([first], [first, replace(second, grid=(2, 4, 2))]):
+        with pytest.raises(RuntimeError, match="other images than the requests hold"):
+            in_request_order(workload, encoded(*wrong))

@@ -87,6 +87,17 @@ def test_drawn_traffic_raises_no_false_alarm(release, engines_python):
 
 
 @slow
+def test_images_may_be_encoded_out_of_turn_and_beside_drafts(synth, engines_python):
+    model = kimi_ref.load(synth("kimi-k3", "--layers=4", "--vision-layers=1"))
+    # The first prompt is split where its state is cached, and so before its image.
+    late, early = Request(shared=16, tokens=2, grids=[(1, 2, 2)]), Request(grids=[(2, 2, 4)])
+    quoting = Request(tokens=6, grids=[(1, 4, 4)], steps=3)
+    cases = [Traffic(requests=[late, early]), Traffic(requests=[quoting], drafts=4, kept=1)]
+    result = check(model, "vllm", python=engines_python, correct="all", cases=cases, shrink=False)
+    assert result.verdict == "pass", str(result)
+
+
+@slow
 def test_the_manual_s_traffic_across_a_page_passes(engines_python, monkeypatch):
     monkeypatch.chdir(root := Path(__file__).parents[2])
     example = re.search(r"(?s)```python\n(.*?)```", (root / "docs/serving.md").read_text())[1]

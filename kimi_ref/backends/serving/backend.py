@@ -15,7 +15,7 @@ from torch import Tensor
 from kimi_ref.backends.base import Backend, Capabilities, Options
 from kimi_ref.backends.serving.jobs import checked_workload
 from kimi_ref.backends.serving.process import EngineError, WorkerProcess
-from kimi_ref.backends.serving.served import tally
+from kimi_ref.backends.serving.served import in_request_order, tally
 from kimi_ref.backends.serving.worker import Setup
 from kimi_ref.errors import InputError
 from kimi_ref.files import read_json
@@ -122,7 +122,7 @@ class ServingBackend(Backend):
             self._stand_ins.update(
                 self._worker.ask("serve", self._time_limit, **paths)["stand_ins"]
             )
-            trace = self.read(written)
+            trace = in_request_order(workload, self.read(written))
         finally:
             shutil.rmtree(folder, ignore_errors=True)
         self._reached.update(tally(workload, trace))

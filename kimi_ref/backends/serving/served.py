@@ -3,9 +3,44 @@
 from collections import Counter
 from collections.abc import Mapping
 
+import torch
 from torch import Tensor
 
-from kimi_ref.backends.serving.workload import Workload
+from kimi_ref.backends.serving.workload import Image, Workload
+from kimi_ref.parity.dumps.entry import is_media
+
+
+def in_request_order(workload: Workload, trace: dict[str, Tensor]) -> dict[str, Tensor]:
+    """The trace with its images in the requests' order, which is how the judge hands them out.
+
+    An engine encodes an image when its placeholders are scheduled, so a later request's may come
+    first. Raises if the tower was given other images than the requests hold.
+    """
+    if not (images := [image for job in workload.jobs for image in job.images]):
+        return trace
+    if "pixel_values" not in trace:
+        raise RuntimeError("the tower never ran")
+    grids = trace["grid_thws"]
+    patches = grids.prod(1).tolist()
+    pixels = trace["pixel_values"].split(patches)
+
+    def holds(item: int, image: Image) -> bool:
+        same_grid = tuple(grids[item, -2:].tolist()) == image.grid[1:]
+        return same_grid and torch.equal(pixels[item], image.pixel_values.to(pixels[item].dtype))
+
+    matches = torch.tensor([[holds(n, image) for image in images] for n in range(len(grids))])
+    if not (matches.any(0).all() and matches.any(1).all()):
+        raise RuntimeError("the tower was given other images than the requests hold")
+    order = matches.int().argmax(0).tolist()
+    tokens = [images[n].length for n in matches.int().argmax(1).tolist()]
+
+    def reordered(value: Tensor) -> Tensor:
+        for sizes in (patches, tokens, [1] * len(grids)):
+            if len(value) == sum(sizes):
+                return torch.cat([value.split(sizes)[item] for item in order])
+        return value
+
+    return {name: reordered(value) if is_media(name) else value for name, value in trace.items()}
 
 
 def tally(workload: Workload, trace: Mapping[str, Tensor]) -> Counter[str]:
