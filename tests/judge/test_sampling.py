@@ -98,24 +98,32 @@ def test_a_recording_of_a_few_layers_is_judged_from_the_command_line(tmp_path, c
     assert report["sampled"][1] == 120 and {tap["status"] for tap in report["taps"]} == {"pass"}
 
 
-LONG, LATE = 40_000, 32_768
+LONG, LATE = 36_000, 32_768
+FAULTS = {
+    "honest": {},
+    "a wrong scale": {"scale": 1.1},
+    "a position that wraps": {"wrap": LATE},
+    "a dropped page of keys": {"dropped": slice(LATE + 64, LATE + 128)},
+}
+EARLY = {}  # attention before the faults start, which is most of the work
 
 
-def long_run(scale=1.0, wrap=2**31, dropped=slice(0, 0)):
+def long_run(preset, dtype, scale=1.0, wrap=2**31, dropped=slice(0, 0)):
     """One MLA layer, whose faults start past token 32,768. Its attention is torch's own."""
-    port = kimi_ref.load("kimi-k2-tiny", torch.bfloat16, layers=[0])
+    port = kimi_ref.load(preset, dtype, layers=[0])
     attention = port.decoder.layers[0].self_attn
 
     def core(q, k, v, scale_, visible):
-        early, late = slice(0, LATE), slice(LATE, None)
         q, k, v, width = *(x.float().transpose(1, 2) for x in (q, k, v)), v.shape[-1]
         v, keys = F.pad(v, (0, k.shape[-1] - width)), torch.arange(LONG)
-        mask = keys <= keys[late, None]
+        mask = keys <= keys[LATE:, None]
         mask[:, dropped] = False
         attend = F.scaled_dot_product_attention
-        first = attend(*(x[:, :, early] for x in (q, k, v)), is_causal=True, scale=scale_)
-        then = attend(q[:, :, late], k, v, mask, scale=scale_ * scale)
-        return torch.cat([first, then], dim=2)[..., :width].transpose(1, 2).bfloat16()
+        if preset not in EARLY:
+            early = (x[:, :, :LATE] for x in (q, k, v))
+            EARLY[preset] = attend(*early, is_causal=True, scale=scale_)
+        late = attend(q[:, :, LATE:], k, v, mask, scale=scale_ * scale)
+        return torch.cat([EARLY[preset], late], dim=2)[..., :width].transpose(1, 2).to(dtype)
 
     replace_forward(attention.core, core)
     change_arguments(attention.table, positions=lambda positions: positions % wrap)
@@ -123,16 +131,19 @@ def long_run(scale=1.0, wrap=2**31, dropped=slice(0, 0)):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("fault", FAULTS)
 @pytest.mark.parametrize(
-    "fault",
-    [{}, {"scale": 1.1}, {"wrap": LATE}, {"dropped": slice(LATE + 64, LATE + 128)}],
-    ids=["honest", "a wrong scale", "a position that wraps", "a dropped page of keys"],
+    ("preset", "dtype"),
+    # The tiny model's attention is so even that a page moves a row by 0.3%, which bfloat16 hides.
+    [("kimi-k2-tiny", torch.float32), ("kimi-k2-small", torch.bfloat16)],
+    ids=["even attention in float32", "sharp attention in bfloat16"],
 )
-def test_faults_that_start_past_token_32_768(monkeypatch, fault):
+def test_faults_that_start_past_token_32_768(monkeypatch, preset, dtype, fault):
     monkeypatch.undo()
-    report = kimi_ref.diff(model("kimi-k2"), long_run(**fault), sample=256, diagnose=False)
+    dump = long_run(preset, dtype, **FAULTS[fault])
+    report = kimi_ref.diff(kimi_ref.load(preset, layers=[0]), dump, sample=256, diagnose=False)
     print(report)
-    assert report.first_failure == ("model.layers.0.self_attn" if fault else None)
-    assert report.verdict == ("fail" if fault else "pass")
-    if fault:
+    assert report.first_failure == ("model.layers.0.self_attn" if FAULTS[fault] else None)
+    assert report.verdict == ("fail" if FAULTS[fault] else "pass")
+    if FAULTS[fault]:
         assert int(re.search(r"first wrong at token (\d+)", report.pattern[0])[1]) >= LATE
