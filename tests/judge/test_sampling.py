@@ -10,6 +10,7 @@ from kimi_ref import InputError, plant
 from kimi_ref.cli import main
 from kimi_ref.parity.sampling import streaming
 from kimi_ref.parity.surgery.edits import change_arguments, change_output, replace_forward
+from kimi_ref.parity.surgery.wide_sums import widen_sums
 from kimi_ref.parity.taps.probing import probing_inputs, traffic_inputs
 from tests.judge.runs import LAYER, ids, model, only
 
@@ -127,6 +128,7 @@ def long_run(preset, dtype, scale=1.0, wrap=2**31, dropped=slice(0, 0)):
 
     replace_forward(attention.core, core)
     change_arguments(attention.table, positions=lambda positions: positions % wrap)
+    widen_sums(port)
     return kimi_ref.trace(port, ["*.input_layernorm", "*.self_attn"], input_ids=ids(LONG))
 
 
