@@ -76,6 +76,22 @@ def test_one_wrong_token_is_found_unless_only_mla_s_attention_shows_it(module, f
     assert report.first_failure == name and report.pattern[name.count("3")].endswith("sampled: 77")
 
 
+@pytest.mark.parametrize(("release", "layer"), [("kimi-k2", 0), ("kimi-k3", 3)])
+def test_a_page_that_only_the_last_tokens_drop_is_named(monkeypatch, release, layer):
+    monkeypatch.setattr(streaming, "LEAST_TOKENS", 512)
+    port = kimi_ref.load(f"{release}-tiny", torch.bfloat16)
+    late, page = torch.arange(700)[:, None] >= 600, torch.arange(700) // 64 == 3
+    change_arguments(
+        port.decoder.layers[layer].self_attn.core,
+        visible=lambda visible: lambda rows: visible(rows) & ~(late & page)[rows],
+    )
+    taps = [f"*.{layer}.input_layernorm", f"*.{layer}.self_attn"]
+    dump = kimi_ref.trace(port, taps, input_ids=ids(700))
+    report = kimi_ref.diff(model(release), dump, sample=48, layers=[layer], diagnose=False)
+    (gain,) = re.findall(r"the gain of keys 192-255 is (\S+)", "\n".join(report.pattern))
+    assert abs(float(gain)) < 0.25
+
+
 def test_sampling_is_refused_where_it_would_have_to_run_whole_layers():
     dump = kimi_ref.trace(model("kimi-k2", "float32"), input_ids=ids(40))
     with pytest.raises(InputError, match=r"Add the tap model\.layers\.2\.input_layernorm"):
@@ -120,11 +136,11 @@ def long_run(preset, dtype, scale=1.0, wrap=2**31, dropped=slice(0, 0)):
         mask = keys <= keys[LATE:, None]
         mask[:, dropped] = False
         attend = F.scaled_dot_product_attention
-        if preset not in EARLY:
+        if (preset, dtype) not in EARLY:
             early = (x[:, :, :LATE] for x in (q, k, v))
-            EARLY[preset] = attend(*early, is_causal=True, scale=scale_)
+            EARLY[preset, dtype] = attend(*early, is_causal=True, scale=scale_)
         late = attend(q[:, :, LATE:], k, v, mask, scale=scale_ * scale)
-        return torch.cat([EARLY[preset], late], dim=2)[..., :width].transpose(1, 2).to(dtype)
+        return torch.cat([EARLY[preset, dtype], late], dim=2)[..., :width].transpose(1, 2).to(dtype)
 
     replace_forward(attention.core, core)
     change_arguments(attention.table, positions=lambda positions: positions % wrap)
@@ -136,7 +152,7 @@ def long_run(preset, dtype, scale=1.0, wrap=2**31, dropped=slice(0, 0)):
 @pytest.mark.parametrize("fault", FAULTS)
 @pytest.mark.parametrize(
     ("preset", "dtype"),
-    # The tiny model's attention is so even that a page moves a row by 0.3%, which bfloat16 hides.
+    # In the tiny model no token attends sharply, so bfloat16 hides a page even with no sampling.
     [("kimi-k2-tiny", torch.float32), ("kimi-k2-small", torch.bfloat16)],
     ids=["even attention in float32", "sharp attention in bfloat16"],
 )
@@ -147,5 +163,7 @@ def test_faults_that_start_past_token_32_768(monkeypatch, preset, dtype, fault):
     print(report)
     assert report.first_failure == ("model.layers.0.self_attn" if FAULTS[fault] else None)
     assert report.verdict == ("fail" if FAULTS[fault] else "pass")
+    if "dropped" in FAULTS[fault]:  # in the small model, it moves 5 tokens by over 5%
+        assert any(f"the gain of keys {LATE + 64}-{LATE + 127}" in x for x in report.pattern)
     if FAULTS[fault]:
         assert int(re.search(r"first wrong at token (\d+)", report.pattern[0])[1]) >= LATE

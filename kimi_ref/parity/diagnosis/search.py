@@ -13,7 +13,7 @@ from kimi_ref.parity.diagnosis.fitting import fit_constant
 from kimi_ref.parity.diagnosis.screen import Alteration, Screen, screen_for
 from kimi_ref.parity.judge.aligning import AlignedDump
 from kimi_ref.parity.judge.choices import same_sets
-from kimi_ref.parity.judge.dataflow import open_choices, sealed_branch
+from kimi_ref.parity.judge.dataflow import sealed_branch
 from kimi_ref.parity.judge.replay import GOLDEN, Arithmetic, Replay
 from kimi_ref.parity.judge.runs import Runs
 from kimi_ref.parity.judge.stage import Stage
@@ -75,7 +75,7 @@ def _passes(measures: Iterable[Measure]) -> bool:
 class _Search:
     def __init__(self, runs: Runs, tap: Tap, outcome: Outcome) -> None:
         self.runs, self.dump, self.tap, self.stage = runs, runs.dump, tap, outcome.stage
-        sites = open_choices(self.dump, runs.units, tap)
+        sites = runs.open_choices(tap)
         self.margins = {s.name: runs.choice_stage(s, outcome.rough).margins for s in sites}
         self.branch = sealed_branch(self.dump, tap)
 

@@ -96,6 +96,10 @@ class AlignedDump:
         """Lasts for one run of a copy of a layer. A sample brings in the other tokens here."""
         return nullcontext()
 
+    def page_components(self, unit: int, inside: Any) -> list[Any]:
+        """What some pages of keys add to a layer's attention. Only a sample suspects any."""
+        return []
+
     def _has_placeholders(self) -> bool:
         token = self.model.config.media_token_id
         return token is not None and bool((self.source["input_ids"] == token).any())

@@ -25,7 +25,7 @@ SAMPLED_ROWS, SAMPLED_CHANNELS = 256, 512
 NUDGE = 1e-3  # of the softmax scale, to find the direction in which it moves the result
 
 
-def _first_rows(linear: Any) -> Tensor:
+def first_rows(linear: Any) -> Tensor:
     """The rows of a matrix that give the sampled channels, without reading the others."""
     if isinstance(linear, OnDemand) and linear.streams("weight"):
         return linear.fetch("weight", slice(0, min(SAMPLED_CHANNELS, linear.out_features))).float()
@@ -50,7 +50,7 @@ class Contributions:
         else:
             attention, feed_forward, self.heads, out = module, module.mlp, module.heads, module.wo
             self.attention_taps, self.feed_forward_tap = [f"{path}.wo"], f"{path}.mlp"
-        self.mixing = _first_rows(out).unflatten(1, (self.heads, -1))  # [c, H, V]
+        self.mixing = first_rows(out).unflatten(1, (self.heads, -1))  # [c, H, V]
         # The hooks hold this object, so it must not hold a module: a cycle would keep its weights.
         change_input(out, partial(self._keep, "heads"))
         change_output(attention if self.in_text else out, partial(self._keep, "attention"))
@@ -88,7 +88,7 @@ class Contributions:
     def _watch_experts(self, moe: MoE) -> None:
         self.experts = len(moe.gate.e_score_correction_bias)
         latent = isinstance(moe.routed_expert_up_proj, nn.Linear)
-        up = _first_rows(moe.routed_expert_up_proj) if latent else None
+        up = first_rows(moe.routed_expert_up_proj) if latent else None
         norm_weight = getattr(moe.routed_expert_norm, "weight", None)
         results: list[Tensor] = []  # of each expert in use, in order, on the tokens that chose it
 
@@ -116,7 +116,7 @@ class Contributions:
         if moe.shared_experts:
             change_output(moe.shared_experts, partial(self._keep, "shared experts"))
 
-    def _components(self, kind: str, names: list[str], vectors: Tensor) -> Components:
+    def as_components(self, kind: str, names: list[str], vectors: Tensor) -> Components:
         owner = torch.arange(len(names), device=vectors.device).expand(len(vectors), -1)
         return Components(kind, names.__getitem__, len(names), self.rows, owner, vectors)
 
@@ -130,10 +130,13 @@ class Contributions:
         if first_held(*self.attention_taps, self.path):
             heads = seen["heads"].unflatten(1, (self.heads, -1))
             names = [f"head {n}" for n in range(self.heads)]
-            yield self._components("head", names, torch.einsum("rhv,chv->rhc", heads, self.mixing))
+            yield self.as_components(
+                "head", names, torch.einsum("rhv,chv->rhc", heads, self.mixing)
+            )
             if "growth" in seen:
                 moved = (seen["heads"] * seen["growth"]) @ self.mixing.flatten(1).T
-                yield self._components("softmax scale", ["the softmax scale"], moved[:, None])
+                yield self.as_components("softmax scale", ["the softmax scale"], moved[:, None])
+                yield from dump.page_components(tap.unit, self)
         branches = ["attention", "feed-forward"] if tap.name == self.path else []
         if "experts" in seen and first_held(self.feed_forward_tap, self.path):
             name = "expert {}".format
@@ -143,7 +146,7 @@ class Contributions:
             branches += ["shared experts"] if "shared experts" in seen else []
         if branches:
             vectors = torch.stack([seen[name][:, :width] for name in branches], dim=1)
-            yield self._components("branch", [f"the {name} branch" for name in branches], vectors)
+            yield self.as_components("branch", [f"the {name} branch" for name in branches], vectors)
         if tap.name in (f"{self.attention_taps[0]}.input", f"{self.path}.self_attn.o_norm"):
             yield _side_by_side("head", self.heads, self.count, self.mixing.device)
 

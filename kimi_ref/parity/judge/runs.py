@@ -98,6 +98,11 @@ class Runs:
             run.choices = {n: x for n, x in run.choices.items() if dump.table[n].unit >= first}
         self.flips = {n: rows for n, rows in self.flips.items() if dump.table[n].unit >= first}
 
+    def open_choices(self, tap: Tap) -> list[Tap]:
+        """Those that reach the tap. A layer that was skipped for want of input made none."""
+        sites = open_choices(self.dump, self.units, tap)
+        return [site for site in sites if site.name in self.golden.choices]
+
     def replay(
         self, arithmetic: Arithmetic, overrides: Overrides, until: Tap | None = None
     ) -> Replay:
@@ -155,10 +160,8 @@ class Runs:
         if not self.golden.contributions and self.dump.units[tap.unit].kind in ("block", "layer"):
             self._rerun_golden(take_apart=True)
         if tap.name not in self._components:
-            width = self.golden.values[tap.name].shape[1]
-            self._components = {
-                tap.name: components_of(self.dump, tap, width, self.golden.contributions)
-            }
+            width, inside = self.golden.values[tap.name].shape[1], self.golden.contributions
+            self._components = {tap.name: components_of(self.dump, tap, width, inside)}
         return self._components[tap.name]
 
     def stage(self, tap: Tap, rough: int = 0) -> Stage:

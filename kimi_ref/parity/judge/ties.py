@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from kimi_ref.parity.judge.choices import Choice
-from kimi_ref.parity.judge.dataflow import open_choices, stays_in_its_token
+from kimi_ref.parity.judge.dataflow import stays_in_its_token
 from kimi_ref.parity.judge.replay import GOLDEN, Replay, row_errors
 from kimi_ref.parity.judge.runs import Flips, Runs, imposing
 from kimi_ref.parity.taps.table import Tap
@@ -44,7 +44,7 @@ class NearTies:
     ) -> None:
         self.runs, self.tap, self.shares_in = runs, tap, shares
         self.frame, self.flips_stand_out = runs.dump.frame(tap), budget < FLIPS_STAND_OUT
-        self.sites = open_choices(runs.dump, runs.units, tap)
+        self.sites = runs.open_choices(tap)
         self.margins = {site.name: runs.choice_stage(site, rough).margins for site in self.sites}
         self.spreads = {s.name: not stays_in_its_token(runs.dump, s, tap) for s in self.sites}
         self.choices, self.shares = dict(runs.golden.choices), shares(runs.golden)

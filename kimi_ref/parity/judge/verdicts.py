@@ -10,7 +10,7 @@ from torch import Tensor
 from kimi_ref.errors import InputError
 from kimi_ref.parity.judge.choice_tests import ChoiceStage, each_choice, one_way_flips
 from kimi_ref.parity.judge.coverage import stretch_of
-from kimi_ref.parity.judge.dataflow import open_choices, stage_taps
+from kimi_ref.parity.judge.dataflow import stage_taps
 from kimi_ref.parity.judge.gains import regressions
 from kimi_ref.parity.judge.noise import rms
 from kimi_ref.parity.judge.replay import Replay
@@ -49,7 +49,7 @@ def _test_values(
     runs: Runs, tap: Tap, plain: Stage, vague: bool, tried: set[Flip], rough: int
 ) -> Outcome:
     stage = runs.stage(tap, rough) if rough else plain
-    if not rough or not (sites := open_choices(runs.dump, runs.units, tap)):
+    if not rough or not (sites := runs.open_choices(tap)):
         return Outcome(rough, stage, run_tests(stage), row_shares(stage))
 
     flips, before = runs.flips, stage
@@ -144,7 +144,7 @@ def _result(runs: Runs, tap: Tap, outcome: Outcome, status: Status, flips: int) 
     row = int((errors / budgets).nan_to_num(0, torch.inf).masked_fill(~held, -1).argmax())
     median, missing = by_test.get("median row"), []
     if status == "inconclusive":
-        missing = [t for t in taps[:-1] if t.standard] + open_choices(dump, runs.units, tap)
+        missing = [t for t in taps[:-1] if t.standard] + runs.open_choices(tap)
     return TapResult(
         name=dump.source.spelling(tap.name),
         tap=tap.name,

@@ -1,10 +1,13 @@
 """A few queries against all their keys, which arrive a block at a time."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from kimi_ref.common.precision import upcast
 from kimi_ref.fast.attention import query_blocks
+
+PAGE = 64  # keys
 
 
 class RunningAttention:
@@ -37,3 +40,30 @@ class RunningAttention:
     def result(self) -> Tensor:
         """[B, T, H, V]"""
         return self.out.transpose(1, 2).to(self.dtype)
+
+
+class Attended:
+    """A finished attention of the last `count` queries, with MLA's `gate` [B, T, H * V] if any."""
+
+    def __init__(
+        self, attention: RunningAttention, mask: Tensor, gate: Tensor | None, count: int
+    ) -> None:
+        self.q, self.out, self.total = (
+            x[:, :, -count:].float() for x in (attention.q, attention.out, attention.total)
+        )
+        self.scale, self.mask = attention.scale, mask[:, None, -count:]
+        self.gate = 1.0 if gate is None else gate[:, -count:].flatten(0, 1).float()
+
+    def shares(self, start: int, k: Tensor, v: Tensor) -> Tensor:
+        """[pages, B * t, H * V] how the heads' results move as each page's weights grow.
+
+        k [B, S, H, K] and v [B, S, H, V] are the keys from column `start` on.
+        """
+        scores = self.q @ k.float().permute(0, 2, 3, 1) * self.scale - self.total
+        p = scores.masked_fill_(~self.mask[..., start : start + k.shape[1]], -torch.inf).exp_()
+        spare = -k.shape[1] % PAGE
+        p = F.pad(p, (0, spare)).unflatten(-1, (-1, PAGE))
+        v = F.pad(v.float(), (0, 0, 0, 0, 0, spare)).unflatten(1, (-1, PAGE))
+        added = torch.einsum("bhtps,bpshv->pbthv", p, v)
+        displaced = torch.einsum("bhtp,bhtv->pbthv", p.sum(-1), self.out)
+        return (added - displaced).flatten(3).flatten(1, 2) * self.gate

@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from kimi_ref.errors import InputError
-from kimi_ref.parity.judge.aligning import AlignedDump
-from kimi_ref.parity.judge.replay import Arithmetic
-from kimi_ref.parity.sampling.attending import RunningAttention
+from kimi_ref.parity.judge.components import Contributions
+from kimi_ref.parity.judge.replay import GOLDEN, Arithmetic
+from kimi_ref.parity.judge.stage import Components
+from kimi_ref.parity.sampling.attending import PAGE, Attended, RunningAttention
 from kimi_ref.parity.sampling.excerpt import Excerpt
-from kimi_ref.parity.sampling.rows import planned_columns
-from kimi_ref.parity.sampling.scouting import scouted_columns
+from kimi_ref.parity.sampling.pages import Page
+from kimi_ref.parity.sampling.scouting import SCOUT
 from kimi_ref.parity.sampling.streaming import AllTokens, Block, Stream
 from kimi_ref.parity.surgery.calls import after_call, around_call, before_call
 from kimi_ref.parity.surgery.edits import Call, find
@@ -30,6 +30,8 @@ class _Context:
         self.sample, self.known = sample, sample.tokens.feeds_attention(unit)
         self.stream = partial(Stream, sample.tokens, unit, arithmetic)
         self.mask = sample.visible  # [B, sampled, all tokens]
+        self.attention: RunningAttention | None = None
+        self.gate: Tensor | None = None
 
     @cached_property
     def _recurrences(self) -> list[tuple[Tensor, Tensor]]:
@@ -70,6 +72,9 @@ class _Context:
     def keep_chosen(self, _: Any, result: tuple[Tensor, Tensor]) -> None:
         self.mask = selection_mask(result[0], self.mask.shape[2])
 
+    def keep_gate(self, given: dict[str, Any], _: Tensor) -> None:
+        self.gate = given["gate"].sigmoid()
+
     def attend(self, q: Tensor, k: Tensor, v: Tensor, scale: float, visible: Any) -> Tensor:
         """`q` are the last of the sampled tokens. The keys of the sample alone are of no use."""
         attention, mask = RunningAttention(q, v.shape[3], scale), self.mask[:, -q.shape[1] :]
@@ -81,6 +86,7 @@ class _Context:
             attention.add(block.keys, block.values, mask[..., block.rows])
 
         self.stream("core").each_block(add)
+        self.attention = self.attention or attention  # a later call only nudges the scale
         return attention.result()
 
 
@@ -88,6 +94,8 @@ class Sample(Excerpt):
     def __init__(self, tokens: AllTokens, columns: Tensor) -> None:
         super().__init__(tokens.whole, columns, tokens.whole.read)
         self.tokens = tokens
+        self.pages: dict[int, list[Page]] = {}  # suspected of being dropped, by unit
+        self._exact: dict[int, _Context] = {}
         layers = [n for n, unit in enumerate(self.units) if unit.kind == "layer"]
         self.incomplete |= not all(map(tokens.feeds_attention, layers))
         self.visible = (tokens.whole.case.forest or tokens.layout).visible(columns)  # type: ignore[arg-type]
@@ -95,51 +103,37 @@ class Sample(Excerpt):
     @contextmanager
     def mixing(self, layer: nn.Module, unit: int, arithmetic: Any) -> Iterator[None]:
         context = _Context(self, unit, arithmetic)
+        if arithmetic is SCOUT or arithmetic == GOLDEN:
+            self._exact = {unit: context}
         with ExitStack() as changes:
             for number, seam in enumerate(recurrent_seams(layer)):
                 changes.enter_context(around_call(seam, partial(context.recur, number)))
             for mla in find(layer, MLA):
                 mla.core.fn = context.attend  # which the test of the softmax scale calls too
                 changes.enter_context(around_call(mla.core, partial(_own_function, mla.core.fn)))
+                if mla.config.output_gate:
+                    changes.enter_context(after_call(mla.gate, context.keep_gate))
                 if mla.indexer:
                     changes.enter_context(before_call(mla.indexer.choose, context.index_keys))
                     changes.enter_context(after_call(mla.indexer, context.keep_chosen))
             yield
 
+    def attended(self, unit: int, count: int) -> Attended | None:
+        """Of the latest run in float32 or float64."""
+        if not (run := self._exact.get(unit)) or not run.attention:
+            return None
+        return Attended(run.attention, run.mask, run.gate, count)
+
+    def page_components(self, unit: int, inside: Contributions) -> list[Components]:
+        if not (pages := self.pages.get(unit)) or not (run := self.attended(unit, inside.tokens)):
+            return []
+        columns = self.columns[inside.rows % len(self.columns), None]
+        shares = [run.shares(x.start, *x.held)[0] * (columns >= x.dropped_from) for x in pages]
+        names = [f"keys {page.start}-{page.start + PAGE - 1}" for page in pages]
+        vectors = torch.stack(shares, dim=1) @ inside.mixing.flatten(1).T
+        return [inside.as_components("page", names, vectors)]
+
 
 def _own_function(attend: Any, call: Call) -> Tensor:
     """Mistakes that edit the mask count on having every token, so they are passed over."""
     return attend(call.q, call.k, call.v, call.scale, call.visible)
-
-
-def _require_inputs(tokens: AllTokens) -> None:
-    whole = tokens.whole
-    for tap in whole.judged:
-        if (unit := whole.units[tap.unit]).kind != "layer":
-            continue
-        attends = whole.order[tap.name] > whole.order[f"{unit.paths[0]}.self_attn.input"]
-        if attends and not tokens.feeds_attention(tap.unit):
-            raise InputError(
-                f"sample: {whole.source.spelling(tap.name)} depends on every token of the layers "
-                f"before it. Add the tap {unit.paths[0]}.input_layernorm, or leave out sample"
-            )
-
-
-def sampled(whole: AlignedDump, count: int) -> AlignedDump:
-    """About `count` of a dump's tokens; or all, if there are hardly more."""
-    layout = whole.case.layout
-    judges_text = any(whole.units[tap.unit].half == "text" for tap in whole.judged)
-    if layout is None or not judges_text or layout.real.shape[1] <= count:
-        return whole
-    tokens = AllTokens(whole)
-    _require_inputs(tokens)
-    planned = planned_columns(whole.case, tokens.forest, count)
-    sample = Sample(
-        tokens, torch.cat([planned, planned.new_tensor(scouted_columns(tokens))]).unique()
-    )
-    layers = [unit for unit in whole.units if unit.kind == "layer"]
-    head = [tap for tap in whole.judged if whole.units[tap.unit].kind == "head"]
-    in_layers = any(whole.units[tap.unit] in layers for tap in whole.judged)
-    if head and not in_layers and sample.incomplete and whole.part.whole:
-        raise InputError("sample: needs taps inside the layers, since it cannot run them all")
-    return sample

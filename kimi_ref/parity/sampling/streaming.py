@@ -52,6 +52,7 @@ class Block(Excerpt):
         self.outputs: list[Tensor] = []  # of the recurrent seams
         self.keys: Tensor | None = None  # of the seam at which the run stopped
         self.values: Tensor | None = None
+        self.queries: Tensor | None = None
 
     def _recur(self, number: int, seam: nn.Module, last: bool, call: Call) -> Any:
         recurrences = self.stream.recurrences
@@ -70,7 +71,7 @@ class Block(Excerpt):
 
     def _attend(self, call: Call) -> Tensor:
         if self.stream.stop_at:
-            self.keys, self.values = call.k, call.v
+            self.queries, self.keys, self.values = call.q, call.k, call.v
             raise _Done
         return call.v.new_full((*call.q.shape[:3], call.v.shape[3]), torch.nan)
 
@@ -138,7 +139,7 @@ class Stream:
         self.tokens, self.unit, self.arithmetic, self.stop_at = tokens, unit, arithmetic, stop_at
         self.recurrences: list[Recurrence] = []
 
-    def _state(self, block: Block) -> State:
+    def state_of(self, block: Excerpt) -> State:
         spans, model = Spans(block), block.model
         needless = self.stop_at and self.tokens.attention_input(self.unit)
         if not needless and spans.gives_state(self.unit):
@@ -153,5 +154,5 @@ class Stream:
         for rows in progress(self.tokens.blocks, "all tokens"):
             block, run = Block(self, rows, read), Replay(State())
             with suppress(_Done):
-                run = replay(block, self.arithmetic, units, self._state(block), until=until)
+                run = replay(block, self.arithmetic, units, self.state_of(block), until=until)
             visit(block, run)
