@@ -102,7 +102,8 @@ def refresh(name: str, release: str, exports: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--backend", nargs="+", choices=BUILT_IN, default=BUILT_IN)
+    names = [name for name in BUILT_IN if not get_backend(name).serves]  # see docs/serving.md
+    parser.add_argument("--backend", nargs="+", choices=names, default=names)
     parser.add_argument("--release", nargs="+", choices=RELEASES, default=RELEASES)
     args = parser.parse_args()
     with tempfile.TemporaryDirectory(prefix="kimi-ref-") as exports:
