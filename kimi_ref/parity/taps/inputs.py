@@ -170,15 +170,17 @@ def _logit_positions(positions: Tensor | None, real: Tensor) -> Tensor | None:
 
 def _traffic_prompt(model: Kimi, ids: Tensor, forest: Forest, features: int) -> Prompt:
     """The media go to the requests in ascending order. A row computed again takes the same."""
-    rows = (ids[0] == model.config.media_token_id).nonzero().flatten().tolist()
+    tokens, config = ids[0].tolist(), model.config
+    rows = [row for row, token in enumerate(tokens) if token == config.media_token_id]
     places = [(forest.requests[row], forest.depths[row]) for row in rows]
     feature_of = {place: n for n, place in enumerate(sorted(set(places)))}
     if len(feature_of) != features:
         cause = f"has {len(feature_of)} media placeholders; traffic needs one per media token"
         raise MalformedTensor("input_ids", f"{cause}, which is {features}")
     source = torch.arange(ids.numel(), device=model.device)
-    if model.config.zero_pad_embeddings:
-        source[(ids[0] == model.config.pad_token_id).to(model.device)] = len(source) + features
+    if config.zero_pad_embeddings:
+        pads = [row for row, token in enumerate(tokens) if token == config.pad_token_id]
+        source[pads] = len(source) + features
     source[rows] = source.new_tensor([len(source) + feature_of[place] for place in places])
     real = torch.ones_like(source[None], dtype=torch.bool)
     return Prompt(source[None], real, real.cumsum(1))

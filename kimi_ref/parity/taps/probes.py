@@ -151,7 +151,7 @@ def _with_media(config: Config, media: MediaConfig, draw: _Drawing) -> Iterator[
     assert config.vision
     placeholder = torch.tensor([config.media_token_id or 0])
     for name, about, items in _items(config.vision, media, draw):
-        pixels = preprocess([frames if frames[1:] else frames[0] for frames in items], media)
+        pixels = preprocess([tuple(clip) if clip[1:] else clip[0] for clip in items], media)
         opening, texts = draw.prompt(3), [draw.tokens(4) for _ in items]
         forms = [
             (name, "with one placeholder for each item", [1] * len(items)),
