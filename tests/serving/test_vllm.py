@@ -79,10 +79,10 @@ def test_an_honest_engine_passes_under_real_traffic(release, ranks, engines_pyth
 
 
 @slow
-@pytest.mark.parametrize("release", ["kimi-k2.5", "kimi-linear"])
-def test_drawn_traffic_raises_no_false_alarm(release, engines_python):
+@pytest.mark.parametrize(("release", "dtype"), [("kimi-k2.5", "bfloat16"), ("kimi-k3", "float32")])
+def test_drawn_traffic_raises_no_false_alarm(release, dtype, engines_python):
     model = kimi_ref.load(f"{release}-small")
-    result = check(model, "vllm", python=engines_python, correct="all", cases=[], examples=8)
+    result = check(model, "vllm", python=engines_python, correct="all", precision=dtype)
     assert result.verdict == "pass", str(result)
 
 
