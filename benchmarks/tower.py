@@ -1,5 +1,6 @@
 """K2.5's whole tower on 1,024 patches in float32, beside transformers and a plain matmul."""
 
+import argparse
 from dataclasses import replace
 
 import torch
@@ -11,7 +12,7 @@ from kimi_ref.backends.transformers import to_transformers
 from kimi_ref.config import VisionConfig
 from kimi_ref.presets import get_preset
 
-PATCHES, SIDE, PRODUCTS = 1024, 2048, 50
+PATCHES, SIDE = 1024, 2048
 VISION = get_preset("kimi-k2.5").config.vision
 
 
@@ -23,9 +24,13 @@ def flops(c: VisionConfig) -> int:
 
 
 def main() -> None:
-    heading(f"K2.5's tower, {PATCHES} patches")
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--blocks", type=int, default=VISION.layers, help="fewer, in more rounds")
+    vision = replace(VISION, layers=parser.parse_args().blocks)
+    products, rounds = 2 * vision.layers, max(4, 30 // vision.layers)
+    heading(f"K2.5's tower, {vision.layers} blocks, {PATCHES} patches")
     preset = get_preset("kimi-k2.5-tiny")  # only its decoder, which is not run
-    preset = replace(preset, config=replace(preset.config, vision=VISION))
+    preset = replace(preset, config=replace(preset.config, vision=vision))
     model = kimi_ref.load(preset, torch.float32, on_demand=False)
     pixels, grid = image(PATCHES).values()
     peer = to_transformers(model).model.vision_tower
@@ -37,14 +42,14 @@ def main() -> None:
     with torch.no_grad():
         require_agreement("transformers", runs["transformers"](), runs["kimi_ref"](), 1e-4)
     # As many products as take about the tower's time, so that both meet the same load.
-    runs["matmul"] = lambda: [torch.mm(square, square, out=product) for _ in range(PRODUCTS)]
-    times = race(runs, rounds=4)
+    runs["matmul"] = lambda: [torch.mm(square, square, out=product) for _ in range(products)]
+    times = race(runs, rounds)
     for name in ("kimi_ref", "transformers"):
-        show(name, f"{times[name]:.1f} s")
+        show(name, f"{times[name]:.2f} s")
         show_profile(name, runs[name])
     ratio = times["transformers"] / times["kimi_ref"]
     show("speed-up", f"{ratio:.2f}x")
-    rate, best = flops(VISION) / times["kimi_ref"], PRODUCTS * 2 * SIDE**3 / times["matmul"]
+    rate, best = flops(vision) / times["kimi_ref"], products * 2 * SIDE**3 / times["matmul"]
     show(f"matmul of {SIDE} x {SIDE}", f"{best / 1e9:.1f} GFLOP/s")
     show("the tower's share of that rate", f"{rate / best:.0%}")
 
