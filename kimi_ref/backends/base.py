@@ -40,6 +40,7 @@ class Capabilities:
     traffic: bool = False  # serves requests, and is given `Traffic` in place of shapes
     drafts: bool = False  # has n-gram speculation
     prefix_block: int = 64  # the shortest prefix that it takes from its cache
+    state_page: int = 0  # tokens after which KDA's state moves to another page, if it does
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -98,12 +98,12 @@ def test_images_may_be_encoded_out_of_turn_and_beside_drafts(synth, engines_pyth
 
 
 @slow
-def test_the_manual_s_traffic_across_a_page_passes(engines_python, monkeypatch):
+def test_the_manual_s_traffic_passes(engines_python, monkeypatch):
     monkeypatch.chdir(root := Path(__file__).parents[2])
     example = re.search(r"(?s)```python\n(.*?)```", (root / "docs/serving.md").read_text())[1]
     exec(example, found := {})
     assert found["result"].verdict == "pass"
-    assert "from the prefix cache: 528" in found["result"].notes[-1]
+    assert "from the prefix cache: 96" in found["result"].notes[-1]
 
 
 def test_the_latent_eps_is_found_untold(synth, engines_python):
@@ -144,7 +144,7 @@ def test_bugs_in_rolling_back_and_in_the_prefix_cache_are_located(checkout, synt
     )
     model = kimi_ref.load(synth("kimi-linear", "--layers=4", "--experts=4"))
     options = {"precision": "bfloat16", "correct": "all", "examples": 0, "shrink": False}
-    mixed, warm, drafts = check(model, "vllm", python=engines_python, **options).runs
+    mixed, warm, drafts, _ = check(model, "vllm", python=engines_python, **options).runs
     assert mixed.verdict == "pass"
     assert warm.report.first_failure == drafts.report.first_failure == "model.layers.0.self_attn"
     assert warm.report.pattern[0] == (

@@ -32,6 +32,10 @@ def standard_traffic(config: Config, able: Capabilities, seed: int = 0) -> list[
     wanted = [Traffic(requests=mixed, chunk=10), Traffic(requests=warm)]
     if able.drafts:
         wanted.append(Traffic(requests=(Request(tokens=12, steps=6),), drafts=4, kept=2))
+    if able.state_page:  # a prefix that fills a page, and ends in the next
+        shared = able.state_page + able.prefix_block
+        long = (Request(shared=shared, tokens=3), Request(shared=shared, steps=1, delay=1))
+        wanted.append(Traffic(requests=long))
     return [replace(traffic, seed=seed).within(able, config) for traffic in wanted]
 
 

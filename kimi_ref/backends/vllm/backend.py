@@ -12,6 +12,7 @@ from kimi_ref.errors import InputError
 from kimi_ref.model import Kimi
 
 NO_SPARSE_MLA = "K3.1 needs a GPU: its indexer and its sparse attention are compiled kernels"
+STATE_PAGE = 512  # of the -small presets in 16 bits: as many tokens as take the room of one state
 
 
 class Vllm(ServingBackend):
@@ -47,4 +48,5 @@ class Vllm(ServingBackend):
             clips=vision is not None and vision.max_frames > 1,
             drafts=True,
             prefix_block=PREFIX_BLOCK,
+            state_page=STATE_PAGE if model.config.text.kda else 0,
         )

@@ -129,8 +129,11 @@ def _unread(report: Findings) -> Iterator[tuple[str, str]]:
 
 
 def _findings(report: Findings) -> Iterator[tuple[str, str]]:
-    for failure in report.failures:
-        yield from _failure(report, failure)
+    for n, failure in enumerate(report.failures):
+        if n < LISTED or failure.name == report.first_failure:
+            yield from _failure(report, failure)
+    if len(report.failures) > LISTED:
+        yield "Next", f"... {len(report.failures)} failures in all, which --json lists"
     if report.verdict == "pass":
         seen = report.sensitivity
         if sizes := [
