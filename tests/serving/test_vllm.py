@@ -70,7 +70,8 @@ def test_an_honest_engine_passes_under_real_traffic(release, ranks, engines_pyth
     options = {"precision": "bfloat16", "correct": "all", "examples": 0, "ranks": ranks}
     result = check(model, "vllm", python=engines_python, **options)
     assert (result.verdict, result.part) == ("pass", None), str(result)
-    assert "from the prefix cache: 64; draft tokens rejected: 4" in result.notes[-1]
+    shared = 64 + (528 if model.config.text.kda else 0)
+    assert f"from the prefix cache: {shared}; draft tokens rejected: 4" in result.notes[-1]
     judged = {tap.tap for report in result.reports for tap in report.taps if tap.status == "pass"}
     assert "logits" in judged
     assert sum(tap.endswith(".self_attn") for tap in judged) == model.config.text.layers
