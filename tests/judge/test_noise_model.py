@@ -1,5 +1,6 @@
 """Faults that hide under one budget for a whole tap, and honest runs that stand out from it."""
 
+import random
 from dataclasses import replace
 from functools import partial
 
@@ -8,7 +9,9 @@ import pytest
 import torch
 
 import kimi_ref
+from benchmarks.detection.engines import all_reduce
 from benchmarks.detection.runs import trial
+from benchmarks.workloads import image
 from kimi_ref.parity.judge.noise import degrees_of_freedom
 from kimi_ref.parity.judge.rough import RoughArithmetic
 from kimi_ref.parity.judge.rough_kda import rough_kda
@@ -71,6 +74,23 @@ def test_honest_runs_with_a_few_scattered_taps_do_not_fail(name):
     """Two hold routing weights without their experts; one carries a massive stream untapped."""
     run = trial(name)
     assert kimi_ref.diff(run.model, run.dump, diagnose=False).verdict != "fail"
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_bias_that_cancels_a_sum_over_ranks_passes(seed):
+    """As in a trained tower. The partial sums are rounded at their own size, not the result's."""
+    golden, port = (copy_of(model("kimi-k2.5", p)) for p in ("float64", "bfloat16"))
+    for each in (golden, port):
+        mlp = each.vision_tower.encoder.blocks[0].mlp
+        weight, bias = mlp.fc1.weight.clone(), mlp.fc1.bias.clone()
+        weight[:4], bias[:4] = 1 / 4, -len(mlp.fc0.bias) / 4 * 7
+        replace_weight(mlp.fc0, "weight", mlp.fc0.weight / 16)
+        replace_weight(mlp.fc0, "bias", torch.full_like(mlp.fc0.bias, 7))
+        replace_weight(mlp.fc1, "weight", weight)
+        replace_weight(mlp.fc1, "bias", bias)
+    all_reduce(port, random.Random(seed))
+    dump = kimi_ref.trace(port, ["*.blocks.0.norm1", "*.blocks.0.mlp"], **image(64))
+    assert kimi_ref.diff(golden, dump, diagnose=False).verdict != "fail"
 
 
 def test_a_kda_state_rounded_at_every_token_passes_on_one_repeated_token():

@@ -58,19 +58,22 @@ class RoughArithmetic:
         exact = upcast(x)
         return exact.addcmul(exact, self._noise(x), value=times**0.5).to(x.dtype)
 
-    def _sum(self, product: Product, x: Tensor, out: Tensor, over_ranks: bool) -> Tensor:
+    def _sum(
+        self, product: Product, x: Tensor, out: Tensor, over_ranks: bool, bias: Any = None
+    ) -> Tensor:
         """Each partial sum is rounded in proportion to its own size, which is not the result's.
 
         Where large terms cancel, the partial sums are as large as the result would be with random
-        signs on the input.
+        signs on the input. A bias is added last, and may cancel most of a far larger sum.
         """
         terms = x.numel() // out.shape[:-1].numel() if out.numel() else 0
         pieces = terms if out.dtype.itemsize > 2 else RANKS if over_ranks else KERNEL_PIECES
         signs = torch.randint(2, (x.shape[-1],), generator=self.generator).to(x) * 2 - 1
         uncancelled = upcast(product(x * signs)).nan_to_num(0, 0, 0)
-        # The mean square of a random walk from 0 to `out`.
-        size = torch.hypot(upcast(out) / 3**0.5, uncancelled / 6**0.5) * (SPACING * pieces**0.5)
-        return (out + self._noise(out) * size).to(out.dtype)
+        total = out if bias is None else out - bias
+        # The mean square of a random walk from 0 to the total.
+        size = torch.hypot(upcast(total) / 3**0.5, uncancelled / 6**0.5) * (SPACING * pieces**0.5)
+        return (out + self._noise(total) * size).to(out.dtype)
 
     def _wide_product(self, x: Tensor, weight: Tensor) -> Tensor:
         """x W^T in at least float32, summed term by term."""
@@ -126,7 +129,7 @@ class RoughArithmetic:
         for name, module in modules.items():
             if isinstance(module, nn.Linear | PatchProjection):
                 over_ranks = name.rpartition(".")[2] in _SPLIT_OVER_RANKS
-                after_matmul(module, partial(self._sum, over_ranks=over_ranks))
+                after_matmul(module, partial(self._sum, over_ranks=over_ranks, bias=module.bias))
         for experts in find(Experts):
             after_expert_matmul(experts, self._sum)
         matmuls = [experts.linear for experts in find(Experts)]
