@@ -76,6 +76,12 @@ def test_honest_runs_with_a_few_scattered_taps_do_not_fail(name):
     assert kimi_ref.diff(run.model, run.dump, diagnose=False).verdict != "fail"
 
 
+def test_a_saturated_softmax_that_takes_another_key_does_not_fail():
+    """One row is 21% off. The first five twins keep to the golden model's key."""
+    run = trial("h10572")
+    assert kimi_ref.diff(run.model, run.dump, diagnose=False).verdict != "fail"
+
+
 @pytest.mark.parametrize("seed", range(3))
 def test_a_bias_that_cancels_a_sum_over_ranks_passes(seed):
     """As in a trained tower. The partial sums are rounded at their own size, not the result's."""

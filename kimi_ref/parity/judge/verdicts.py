@@ -24,6 +24,9 @@ from kimi_ref.parity.taps.table import Tap
 # Most taps pass beside the plain twin. The others meet more and more rough twins, until they pass
 # or are so far over budget that further twins would not help: rough twins -> that many budgets.
 HOPELESS = {0: torch.inf, 2: 16.0, 4: 4.0, 8: 1.5, 16: 1.0}
+# So few wrong rows among many meet every twin, however far off they are. A saturated softmax takes
+# one key or another by round-off, and only some twins take the other.
+LONE_ROWS = 2
 
 # Above these budgets a pass would mean little. A fault in one branch is diluted by the others,
 # so a stage that spans more than a layer is held to less.
@@ -43,6 +46,10 @@ class Outcome:
     @property
     def share(self) -> float:
         return max((measure.share for measure in self.measures), default=0.0)
+
+    @property
+    def has_lone_rows(self) -> bool:
+        return 0 < int((self.shares > 1).sum()) <= LONE_ROWS and len(self.shares) >= POOLED_ROWS
 
 
 def _test_values(
@@ -90,7 +97,7 @@ def _until_sure(test: Callable[[int], Outcome], vague: bool) -> Outcome:
     for rough, hopeless in HOPELESS.items():
         outcome = test(rough)
         passes = outcome.share <= 1 and (vague or not outcome.doubtful or rough >= 4)
-        if passes or outcome.share > hopeless:
+        if passes or (outcome.share > hopeless and not outcome.has_lone_rows):
             break
     return outcome
 
