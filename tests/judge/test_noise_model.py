@@ -10,6 +10,7 @@ import torch
 
 import kimi_ref
 from benchmarks.detection.engines import all_reduce
+from benchmarks.detection.recipes import recipe_of
 from benchmarks.detection.runs import trial
 from benchmarks.workloads import image
 from kimi_ref.parity.judge.noise import degrees_of_freedom
@@ -73,6 +74,13 @@ def test_sums_split_over_ranks_pass_where_a_few_channels_dominate(name):
 def test_honest_runs_with_a_few_scattered_taps_do_not_fail(name):
     """Two hold routing weights without their experts; one carries a massive stream untapped."""
     run = trial(name)
+    assert kimi_ref.diff(run.model, run.dump, diagnose=False).verdict != "fail"
+
+
+@pytest.mark.parametrize("arithmetic", [("all-reduce",), ("fused-norms",)])
+def test_the_round_off_of_an_untapped_block_may_reach_the_last_mix(arithmetic):
+    """Only the last layer's output is tapped, and the mix's norm has two large gains."""
+    run = trial(replace(recipe_of("h20828"), arithmetic=arithmetic))
     assert kimi_ref.diff(run.model, run.dump, diagnose=False).verdict != "fail"
 
 

@@ -58,6 +58,14 @@ class RoughArithmetic:
         exact = upcast(x)
         return exact.addcmul(exact, self._noise(x), value=times**0.5).to(x.dtype)
 
+    def scatter(self, x: Tensor, exact: Tensor) -> Tensor:
+        """x with a second error, as large as its own in each row and each channel."""
+        squares = (x - exact).square().nan_to_num(0, 0, 0)
+        rows = squares.mean(-1, keepdim=True)
+        channels = (squares / rows).nan_to_num(0).flatten(0, -2).mean(0)
+        unit_noise = self._noise(x) * (12**0.5 / torch.finfo(x.dtype).eps)
+        return (x + unit_noise * (rows * channels).sqrt()).to(x.dtype)
+
     def _sum(
         self, product: Product, x: Tensor, out: Tensor, over_ranks: bool, bias: Any = None
     ) -> Tensor:

@@ -18,6 +18,7 @@ from kimi_ref.parity.judge.components import components_of
 from kimi_ref.parity.judge.dataflow import carries_stream, has_untapped_branch, open_choices
 from kimi_ref.parity.judge.noise import tail_for
 from kimi_ref.parity.judge.replay import GOLDEN, Arithmetic, Overrides, Replay, replay
+from kimi_ref.parity.judge.rough import RoughArithmetic
 from kimi_ref.parity.judge.stage import Components, Stage
 from kimi_ref.parity.taps.table import Tap
 from kimi_ref.parity.taps.units import State
@@ -110,6 +111,11 @@ class Runs:
         golden_start, twin_start = self._before[self.units.start]
         exact = replace(arithmetic, mistake=None) == GOLDEN
         start = golden_start if exact else twin_start
+        if arithmetic.rough is not None:
+            # A block of attention residuals whose end has no tap keeps its round-off for good. The
+            # plain twin's is one sample, which may miss the direction that a later mix amplifies.
+            scatter = RoughArithmetic(arithmetic.rough).scatter
+            start = State(start.x, tuple(map(scatter, start.blocks, golden_start.blocks)))
         # A rough twin multiplies by each matrix twice in a row.
         with self._reuse.active(keep_matrices=arithmetic.rough is not None):
             return replay(self.dump, arithmetic, self.units, start, overrides, until)
