@@ -13,6 +13,7 @@ from kimi_ref.common.norm import RMSNorm, rms_norm
 from kimi_ref.common.op import Op
 from kimi_ref.common.precision import upcast, wide
 from kimi_ref.parity.judge.rough_kda import rough_kda
+from kimi_ref.parity.rounding import MULTIPLE
 from kimi_ref.parity.surgery.calls import Product, after_call, after_expert_matmul, after_matmul
 from kimi_ref.parity.surgery.edits import change_arguments, change_output, replace_logits
 from kimi_ref.parity.taps.idle import KERNEL_CHUNK
@@ -59,12 +60,12 @@ class RoughArithmetic:
         return exact.addcmul(exact, self._noise(x), value=times**0.5).to(x.dtype)
 
     def scatter(self, x: Tensor, exact: Tensor) -> Tensor:
-        """x with a second error, as large as its own in each row and each channel."""
+        """The plain twin's x with a rougher error, shaped like its own by row and by channel."""
         squares = (x - exact).square().nan_to_num(0, 0, 0)
         rows = squares.mean(-1, keepdim=True)
         channels = (squares / rows).nan_to_num(0).flatten(0, -2).mean(0)
         unit_noise = self._noise(x) * (12**0.5 / torch.finfo(x.dtype).eps)
-        return (x + unit_noise * (rows * channels).sqrt()).to(x.dtype)
+        return (x + unit_noise * MULTIPLE * (rows * channels).sqrt()).to(x.dtype)
 
     def _sum(
         self, product: Product, x: Tensor, out: Tensor, over_ranks: bool, bias: Any = None
