@@ -1,22 +1,28 @@
 """`compare`: is a converted checkpoint right, and what does it cost?"""
 
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import fields, is_dataclass
+import os
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
 from kimi_ref.errors import InputError
+from kimi_ref.media import media_config
 from kimi_ref.model import Kimi
 from kimi_ref.parity.port_weights.compare import judge_weights, loaded_part
+from kimi_ref.parity.port_weights.configs import config_changes, preprocessor_changes
 from kimi_ref.parity.port_weights.cost import measure_cost, plan_inputs
 from kimi_ref.parity.port_weights.overlay import Overlay
 from kimi_ref.parity.port_weights.page import render, render_in_notebook
 from kimi_ref.parity.port_weights.results import Results, describe
 from kimi_ref.parity.surgery.reloading import unrounded
-from kimi_ref.weights.loading.loader import origin_of, read_config, require_golden
-from kimi_ref.weights.part import Part
+from kimi_ref.weights.config.write import release_like
+from kimi_ref.weights.loading.folder import Folder
+from kimi_ref.weights.loading.loader import origin_of, require_golden
+from kimi_ref.weights.part import Part, is_vision
+from kimi_ref.weights.writing.writer import PREPROCESSOR
 
 
 class Comparison(Results):
@@ -34,24 +40,34 @@ class Comparison(Results):
         return render_in_notebook(self)
 
 
-def _differences(ours: Any, theirs: Any, path: str) -> Iterator[str]:
-    if is_dataclass(ours) and is_dataclass(theirs):
-        for name in (field.name for field in fields(ours)):
-            yield from _differences(getattr(ours, name), getattr(theirs, name), f"{path}.{name}")
-    elif ours != theirs:
-        yield f"{path} is {theirs}, but the source's is {ours}"
+T = TypeVar("T")
 
 
-def _config_changes(model: Kimi, other: Any) -> Iterator[str]:
-    """An engine takes its maths from the converted config, so right weights are not enough."""
+def _or_error(read: Callable[[Any], T], source: Any) -> T | InputError:
     try:
-        theirs = read_config(Path(other) if Path(other).is_dir() else other)
-    except InputError:  # an engine's own dialect says nothing that can be compared
-        return
-    ours = origin.weights.config if (origin := origin_of(model)) else model.config
-    yield from _differences(ours.text, theirs.text, "text")
-    if ours.vision and theirs.vision:
-        yield from _differences(ours.vision, theirs.vision, "vision")
+        return read(source)
+    except InputError as error:
+        return error
+
+
+def _compare_settings(model: Kimi, other: Any, overlay: Overlay) -> tuple[list[str], list[str]]:
+    """The other's settings that select other maths, and the files that there were none of."""
+    origin, part = origin_of(model), overlay.part
+    ours = origin.weights.config if origin else model.config
+    if part.whole and not any(map(is_vision, overlay.usable)):
+        part = Part(only="text")
+    has_media = bool(ours.vision) and part.only != "text"
+    if not isinstance(other, str | os.PathLike) or Path(other).expanduser().is_file():
+        return [], ["the config", *["the preprocessor"] * has_media]
+    folder = _or_error(Folder.find, other)
+    if isinstance(folder, InputError):
+        return config_changes(ours, folder), []
+    changes = config_changes(ours, folder.config, part)
+    if not (has_media and folder.config.vision):
+        return changes, []
+    media = media_config(model if origin else replace(release_like(ours), config=ours))
+    changes += preprocessor_changes(media, _or_error(media_config, folder.path))
+    return changes, [] if (folder.path / PREPROCESSOR).exists() else ["the preprocessor"]
 
 
 @torch.no_grad()
@@ -78,9 +94,11 @@ def compare(
     overlay = Overlay(model, other, part)
     weights = tuple(judge_weights(overlay))
     judged = {weight.name for weight in weights}
+    changes, not_given = _compare_settings(model, other, overlay)
     return Comparison(
         weights=weights,
-        config_changes=tuple(_config_changes(model, other)) if overlay.is_checkpoint else (),
+        config_changes=tuple(changes),
+        not_given=tuple(not_given),
         absent=tuple(name for name in overlay.names if name not in judged),
         foreign=tuple(overlay.foreign),
         declarations=overlay.port.declarations(),

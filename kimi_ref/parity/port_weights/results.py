@@ -57,6 +57,7 @@ def _summary(name: str, members: list[Judged]) -> FormatSummary:
 class Results:
     weights: tuple[Judged, ...]
     config_changes: tuple[str, ...]  # fields of the other's config that select other maths
+    not_given: tuple[str, ...]  # "the config" and "the preprocessor", where it comes without them
     absent: tuple[str, ...]  # the source's weights that a subset or a text-only copy leaves out
     foreign: tuple[str, ...]  # the other's tensors that have no place in the model
     declarations: tuple[str, ...]  # the quantised arithmetic that its config asks of an engine
@@ -94,12 +95,19 @@ class Results:
         """The sound weights that have traded scales with a neighbour."""
         return tuple(w.name for w in self.weights if w.folded_with and not w.fault)
 
+    @property
+    def not_compared(self) -> tuple[str, ...]:
+        counts = {"absent": len(self.absent), "foreign": len(self.foreign)}
+        tensors = (f"{n:,} {kind} tensor{'s' * (n > 1)}" for kind, n in counts.items() if n)
+        return *tensors, *self.not_given
+
     def to_dict(self) -> dict[str, Any]:
         cost = self.cost
         return {
             "verdict": self.verdict,
             "findings": [finding._asdict() for finding in self.findings],
             "config_changes": self.config_changes,
+            "not_compared": self.not_compared,
             "formats": [summary._asdict() for summary in self.formats],
             "folded": patterns_of(self.folded),
             "absent": patterns_of(self.absent),
@@ -117,11 +125,16 @@ class Results:
 
 
 def headline(results: Results) -> str:
+    left_out = ", ".join(results.not_compared)
+    return _verdict_line(results) + f". Not compared: {left_out}" * bool(left_out)
+
+
+def _verdict_line(results: Results) -> str:
     suspects, count = sum(f.tensors for f in results.findings), len(results.weights)
     if suspects:
         return f"SUSPECT: {suspects:,} of {count:,} weights differ by more than rounding explains"
     if results.config_changes:
-        return "SUSPECT: the weights are sound, but the config selects other maths"
+        return "SUSPECT: the weights are sound, but the config is not the source's"
     return f"SOUND: all {count:,} weights are the source's, to within rounding"
 
 
