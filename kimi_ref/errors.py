@@ -1,4 +1,6 @@
-"""The one exception that bad input raises."""
+"""The one exception that bad input raises, and how other errors are told apart."""
+
+import re
 
 
 class InputError(ValueError):
@@ -9,6 +11,13 @@ class InputError(ValueError):
 
 class LostRankError(RuntimeError):
     """A process that shared the judging has gone, and its part of the verdict with it."""
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """torch says so with a plain RuntimeError, in words that depend on the allocator."""
+    words = r"(can't|cannot) allocate memory|not enough memory|out of memory|bad_alloc"
+    said = isinstance(error, RuntimeError | OSError) and re.search(words, str(error), re.IGNORECASE)
+    return isinstance(error, MemoryError) or bool(said)
 
 
 def printable(text: str) -> str:

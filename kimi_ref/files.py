@@ -1,6 +1,8 @@
-"""Reading JSON, and writing files so that a failure or Ctrl-C leaves nothing half done."""
+"""Reading JSON, and writing so that no checkpoint is harmed and nothing is left half done."""
 
 import json
+import os
+import re
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -10,6 +12,12 @@ from typing import Any
 
 from kimi_ref.errors import InputError
 from kimi_ref.limits import check_limit
+
+TRACE_HEADER = b'{"__metadata__":{"format_version"'  # after the first 8 bytes of our safetensors
+_BESIDE_CONFIG = re.compile(
+    r"(\w+_)?config\.json|.*\.index\.json|token.*\.json|.*\.(model|py|jinja)"
+    r"|(pytorch_)?model.*\.(safetensors|bin)"
+)
 
 
 def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -43,18 +51,64 @@ def refuse_lfs_pointer(path: Path) -> None:
             raise InputError(f"{path}: a Git LFS pointer, not the file; run `git lfs pull`")
 
 
+def _is_of_a_checkpoint(file: Path) -> bool:
+    """By its place, or by the names of weights near the start of a binary file."""
+    with file.open("rb") as opened:
+        head = opened.read(2**20)
+    if head.startswith(TRACE_HEADER, 8):
+        return False
+    for path in (file, file.resolve()):  # the hub's cache links names to blobs
+        if _BESIDE_CONFIG.fullmatch(path.name) and path.with_name("config.json").is_file():
+            return True
+    return head.startswith(b"GGUF") or (b"\0" in head[:64] and b".weight" in head)
+
+
+@contextmanager
+def writing(target: Path) -> Iterator[None]:
+    try:
+        yield
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        raise InputError(f"{target}: cannot be written: {error.strerror or error}") from error
+
+
+def scratch_folder(target: Path) -> Path:
+    """Refuse a target that must not be written, or give the folder in which to prepare it."""
+    with writing(target):
+        if target.is_dir():
+            if any(target.iterdir()):
+                raise InputError(f"{target}: a folder that is not empty is in the way")
+            return target
+        if target.is_file() and _is_of_a_checkpoint(target):
+            raise InputError(f"{target}: belongs to a checkpoint, and would be overwritten")
+        if target.exists() and not target.is_file():  # a pipe or a device
+            return Path(tempfile.gettempdir())
+        folder = Path(os.path.realpath(target)).parent
+        folder.mkdir(parents=True, exist_ok=True)
+        return folder
+
+
+def _publish(made: Path, target: Path) -> None:
+    """Renaming is atomic, but it would replace a link, a pipe or someone's working folder."""
+    if made.is_dir() and target.is_dir():
+        for path in made.iterdir():
+            path.replace(target / path.name)
+    elif not target.exists():
+        made.replace(os.path.realpath(target))
+    elif made.is_dir() or (
+        target.is_file() and not target.is_symlink() and target.stat().st_nlink == 1
+    ):
+        made.replace(target)
+    else:
+        with made.open("rb") as source, target.open("wb") as through:
+            shutil.copyfileobj(source, through)
+
+
 @contextmanager
 def staged(target: Path) -> Iterator[Path]:
     """Yield a path at which to make a file or folder. On success it becomes `target`."""
-    try:
-        if target.is_dir() and any(target.iterdir()):
-            raise InputError(f"{target}: a folder that is not empty is in the way")
-        target.parent.mkdir(parents=True, exist_ok=True)
-        scratch = Path(tempfile.mkdtemp(prefix=".kimi-ref-", dir=target.parent))
-        try:
-            yield scratch / "staged"
-            (scratch / "staged").replace(target)
-        finally:
-            shutil.rmtree(scratch)
-    except OSError as error:
-        raise InputError(f"{target}: cannot be written: {error.strerror or error}") from error
+    folder = scratch_folder(target)
+    with writing(target), tempfile.TemporaryDirectory(prefix=".kimi-ref-", dir=folder) as scratch:
+        yield Path(scratch, "staged")
+        _publish(Path(scratch, "staged"), target)

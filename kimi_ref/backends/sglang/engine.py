@@ -50,11 +50,7 @@ def _merge(traces: list[Path], merged: Path) -> None:
         for name in first
         if name.endswith(BRANCHES) and not all(torch.equal(first[name], o[name]) for o in others)
     )
-    whole = open_dump(ranks, shards=dict.fromkeys(partial, "sum"))
-    with TraceWriter(merged) as writer:
-        writer.set_aside.update(whole.set_aside)
-        for name, value in whole.items():
-            writer.add(name, value)
+    TraceWriter(merged).write(open_dump(ranks, shards=dict.fromkeys(partial, "sum")))
 
 
 class Engine:

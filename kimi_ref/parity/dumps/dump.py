@@ -9,8 +9,9 @@ from torch import Tensor
 
 from kimi_ref.errors import InputError
 from kimi_ref.parity.dumps.engines import chosen_names
-from kimi_ref.parity.dumps.entry import Entries, SetAside
+from kimi_ref.parity.dumps.entry import Entries
 from kimi_ref.parity.dumps.inputs import input_names
+from kimi_ref.parity.dumps.metadata import AUTOCAST, Notes
 from kimi_ref.parity.dumps.names import NameMap, Names
 from kimi_ref.parity.dumps.shards import Shards, merge_ranks
 from kimi_ref.parity.dumps.sources import Saved, read_source
@@ -43,19 +44,26 @@ def _naming(where: str, *parts: str) -> Iterator[None]:
 class Dump(Mapping[str, Tensor]):
     """Tap name -> tensor. A tensor is read each time that it is asked for, and is not kept."""
 
-    def __init__(
-        self, where: str, entries: Entries, set_aside: Mapping[str, str] | None = None
-    ) -> None:
-        self.where, self._entries, self._set_aside = where, entries, dict(set_aside or {})
+    def __init__(self, where: str, entries: Entries, notes: Notes | None = None) -> None:
+        self.where, self._entries, self._notes = where, entries, notes or Notes()
 
     @property
     def entries(self) -> Entries:
         return self._entries
 
     @property
+    def notes(self) -> Notes:
+        return self._notes
+
+    @property
     def set_aside(self) -> Mapping[str, str]:
         """The dump's own names that are not to be judged -> the reason. They are not keys."""
-        return self._set_aside
+        return self.notes.set_aside
+
+    @property
+    def declared(self) -> tuple[str, ...]:
+        """The declarations that the recorder saw to be true of the run."""
+        return tuple(name for name in self.notes.declared if name == AUTOCAST)
 
     def __getitem__(self, name: str) -> Tensor:
         entry = self.entries[name]
@@ -96,10 +104,10 @@ def _where(source: Any) -> str:
     return os.fspath(source) if isinstance(source, str | os.PathLike) else "dump"
 
 
-def _read(source: Any, set_aside: SetAside) -> Saved:
+def _read(source: Any, notes: Notes) -> Saved:
     if not isinstance(source, Dump):
-        return read_source(source, set_aside)
-    set_aside.update(source.set_aside)
+        return read_source(source, notes)
+    notes.update(source.notes)
     return Saved([[source.entries]])
 
 
@@ -119,17 +127,17 @@ def open_dump(
         raise InputError("dump: the list of ranks is empty")
     where = _where(sources[0]) + (f" and {len(sources) - 1} more" if sources[1:] else "")
     name_map = NameMap(names)
-    set_aside: SetAside = {}
+    notes = Notes()
     with _naming(where, *map(_where, sources)):
-        saved = [_read(one, set_aside) for one in sources]
+        saved = [_read(one, notes) for one in sources]
         if engine := saved[0].engine:  # the dump knows which of SGLang's maps it needs
             name_map = NameMap(chosen_names(names, engine))
         ranks = [
-            [name_map.apply(entries, set_aside) for entries in passes]
+            [name_map.apply(entries, notes.set_aside) for entries in passes]
             for one in saved
             for passes in one.ranks
         ]
         passes = merge_ranks(ranks, shards)
         first = saved[0]
-        entries = join_passes(passes, set_aside, first.segments) if first.in_passes else passes[0]
-    return Dump(where, entries, set_aside)
+        entries = join_passes(passes, notes, first.segments) if first.in_passes else passes[0]
+    return Dump(where, entries, notes)

@@ -15,11 +15,11 @@ import torch
 from numpy.lib import format as npy
 from torch import Tensor
 
-from kimi_ref.errors import InputError
-from kimi_ref.files import refuse_lfs_pointer
+from kimi_ref.errors import InputError, is_out_of_memory
+from kimi_ref.files import TRACE_HEADER, refuse_lfs_pointer
 from kimi_ref.limits import check_limit
-from kimi_ref.parity.dumps.entry import Entries, Entry, SetAside
-from kimi_ref.parity.dumps.metadata import METADATA, VERSION_KEY, read_metadata
+from kimi_ref.parity.dumps.entry import Entries, Entry
+from kimi_ref.parity.dumps.metadata import METADATA, UNFINISHED, Notes
 from kimi_ref.parity.dumps.raw import RAW_DTYPES, raw_entry
 from kimi_ref.parity.dumps.values import from_numpy, mapping_entries
 from kimi_ref.weights.safetensors_io import open_safetensors
@@ -37,19 +37,21 @@ def _reading(path: Path, kind: str) -> Iterator[None]:
     except PermissionError as error:
         raise InputError(f"{path}: {error.strerror}") from error
     except Exception as error:
+        if is_out_of_memory(error):
+            raise
         if path.is_file():
             refuse_lfs_pointer(path)
         cause = "" if isinstance(error, pickle.UnpicklingError) else f" ({str(error)[:120]})"
         raise InputError(f"{path}: truncated, or not {kind} file{cause}") from error
 
 
-def safetensors_entries(path: Path, set_aside: SetAside) -> Entries:
+def safetensors_entries(path: Path, notes: Notes) -> Entries:
     def read(name: str) -> Tensor:
         with open_safetensors(path) as file:
             return file.get_tensor(name)
 
     with open_safetensors(path) as file:
-        set_aside |= read_metadata(path, file.metadata() or {})
+        notes.read(path, file.metadata() or {})
         names = file.keys()
         shapes = {name: tuple(file.get_slice(name).get_shape()) for name in names}
     return {
@@ -77,7 +79,7 @@ def _array_entry(path: Path, name: str, file: IO[bytes], size: int, reopen: Open
     return Entry(name, shape, read, from_numpy=True)
 
 
-def npy_entries(path: Path, _: SetAside) -> Entries:
+def npy_entries(path: Path, _: Notes) -> Entries:
     with _reading(path, "a .npy"), path.open("rb") as file:
         size = path.stat().st_size
         return {path.stem: _array_entry(path, path.stem, file, size, lambda: path.open("rb"))}
@@ -89,7 +91,7 @@ def _member(path: Path, member: zipfile.ZipInfo) -> Iterator[IO[bytes]]:
         yield file
 
 
-def npz_entries(path: Path, set_aside: SetAside) -> Entries:
+def npz_entries(path: Path, notes: Notes) -> Entries:
     entries = {}
     with _reading(path, "a .npz"), zipfile.ZipFile(path) as archive:
         for name, count in Counter(archive.namelist()).most_common(1):
@@ -101,7 +103,7 @@ def npz_entries(path: Path, set_aside: SetAside) -> Entries:
             with archive.open(member) as file:
                 if name == METADATA:
                     check_limit(path, member.file_size, "bytes of JSON")
-                    set_aside |= read_metadata(path, npy.read_array(file, allow_pickle=False))
+                    notes.read(path, npy.read_array(file, allow_pickle=False))
                 else:
                     reopen = partial(_member, path, member)
                     entries[name] = _array_entry(path, name, file, member.file_size, reopen)
@@ -126,19 +128,19 @@ def load_torch(path: Path) -> Any:
             ) from error
 
 
-def torch_entries(path: Path, set_aside: SetAside) -> Entries:
+def torch_entries(path: Path, notes: Notes) -> Entries:
     saved = load_torch(path)
     saved = dict(saved) if isinstance(saved, Mapping) else {path.stem: saved}
-    set_aside |= read_metadata(path, saved.pop(METADATA, {}))
+    notes.read(path, saved.pop(METADATA, {}))
     return mapping_entries(saved)
 
 
-def raw_entries(path: Path, _: SetAside) -> Entries:
+def raw_entries(path: Path, _: Notes) -> Entries:
     with _reading(path, "a raw"):
         return {path.stem: raw_entry(path)}
 
 
-READERS: dict[str, Callable[[Path, SetAside], Entries]] = {
+READERS: dict[str, Callable[[Path, Notes], Entries]] = {
     ".safetensors": safetensors_entries,
     ".npz": npz_entries,
     ".npy": npy_entries,
@@ -148,13 +150,11 @@ READERS: dict[str, Callable[[Path, SetAside], Entries]] = {
 }
 
 
-def _is_our_safetensors(path: Path) -> bool:
-    """Version 0.1.0 wrote its traces as safetensors whatever their suffix."""
-    start = f'{{"{METADATA}":{{"{VERSION_KEY}"'.encode()
+def file_entries(path: Path, notes: Notes) -> Entries:
     with _reading(path, "a dump"), path.open("rb") as file:
-        return file.read(8 + len(start))[8:] == start
-
-
-def file_entries(path: Path, set_aside: SetAside) -> Entries:
-    reader = None if _is_our_safetensors(path) else READERS.get(path.suffix.lower())
-    return (reader or safetensors_entries)(path, set_aside)
+        head = file.read(64)
+    if head.startswith(UNFINISHED.encode()):
+        raise InputError(f"{path}: {UNFINISHED}")
+    # Version 0.1.0 wrote its traces as safetensors whatever their suffix.
+    reader = None if head.startswith(TRACE_HEADER, 8) else READERS.get(path.suffix.lower())
+    return (reader or safetensors_entries)(path, notes)

@@ -37,4 +37,4 @@ def with_inferred_names(dump: Dump, known: Collection[str]) -> Dump:
     claims = Counter(inferred.values())
     renamed = {name: tap for name, tap in inferred.items() if claims[tap] == 1}
     entries = {renamed.get(name, name): entry for name, entry in dump.entries.items()}
-    return Dump(dump.where, entries, dump.set_aside)
+    return Dump(dump.where, entries, dump.notes)

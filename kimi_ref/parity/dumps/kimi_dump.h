@@ -19,6 +19,7 @@
  *
  * A run never adds to an earlier one: opening a folder removes the files that this header wrote
  * there, which it lists in <folder>/.kimi_dump. Other files stay, unless you write their names.
+ * A dump that was not closed is not judged, so a run that crashes cannot pass on its first taps.
  *
  * Every function returns 0, or -1 after it has printed the cause to stderr. Once one has failed,
  * all later ones do, so it is enough to check kimi_dump_close. Use a dump from one thread at a
@@ -46,6 +47,7 @@
 #define KIMI_DUMP_MAX_NAME 256
 #define KIMI_DUMP_MAX_PATH (KIMI_DUMP_MAX_FOLDER + KIMI_DUMP_MAX_NAME + 8)
 #define KIMI_DUMP_INDEX ".kimi_dump"
+#define KIMI_DUMP_OPEN_MARK ".kimi_dump_open"
 
 typedef struct {
     char folder[KIMI_DUMP_MAX_FOLDER];
@@ -136,11 +138,17 @@ static inline int kimi_dump_open(kimi_dump *dump, const char *folder) {
     }
     if (!(dump->files = (char *)malloc(2))) return kimi_dump_fail_(dump, folder, "out of memory");
     strcpy(dump->files, "\n");
+    if (kimi_dump_write_(dump, KIMI_DUMP_OPEN_MARK, "wb", "", 1, 0)) return -1;
     return kimi_dump_remove_earlier_run_(dump);
 }
 
 /* End a dump, and say whether all of it was written. */
 static inline int kimi_dump_close(kimi_dump *dump) {
+    char path[KIMI_DUMP_MAX_PATH];
+
+    snprintf(path, sizeof path, "%s/%s", dump->folder, KIMI_DUMP_OPEN_MARK);
+    if (dump->files && !dump->failed && remove(path) != 0)
+        kimi_dump_fail_(dump, path, strerror(errno));
     free(dump->files);
     dump->files = NULL;
     return dump->failed ? -1 : 0;

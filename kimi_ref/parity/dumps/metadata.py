@@ -1,16 +1,20 @@
-"""What a trace file says beside its tensors: its version, and the names that were set aside."""
+"""What a trace file says beside its tensors: its version, and notes on the run."""
 
 import json
 import re
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 from kimi_ref.errors import InputError
 from kimi_ref.parity.dumps.entry import SetAside
 
 FORMAT_VERSION = 1
-VERSION_KEY, SET_ASIDE_KEY = "format_version", "set_aside"
+VERSION_KEY = "format_version"
 # Safetensors' own name for it. In a .npz or .pt file, it is the key of a string of JSON.
 METADATA = "__metadata__"
+AUTOCAST = "autocast"  # the one declaration that the recorder can see for itself
+# Stands in for an older file while it is recorded again, so that a crash leaves no stale pass.
+UNFINISHED = "a recording was started here, and did not finish"
 
 
 def check_version(path: object, version: object, newest: int) -> None:
@@ -23,11 +27,6 @@ def check_version(path: object, version: object, newest: int) -> None:
         )
 
 
-def metadata_of(set_aside: Mapping[str, str]) -> dict[str, str]:
-    listed = {SET_ASIDE_KEY: json.dumps(dict(set_aside))} if set_aside else {}
-    return {VERSION_KEY: str(FORMAT_VERSION), **listed}
-
-
 def _strings(path: object, key: str, text: object) -> dict[str, str]:
     try:
         found = json.loads(str(text))
@@ -38,8 +37,26 @@ def _strings(path: object, key: str, text: object) -> dict[str, str]:
     return found
 
 
-def read_metadata(path: object, metadata: object) -> SetAside:
-    """Check a file's version, and return the names that it sets aside."""
-    fields = metadata if isinstance(metadata, Mapping) else _strings(path, METADATA, metadata)
-    check_version(path, fields.get(VERSION_KEY, 1), FORMAT_VERSION)
-    return _strings(path, SET_ASIDE_KEY, fields.get(SET_ASIDE_KEY, "{}"))
+@dataclass
+class Notes:
+    """What is known of a run beside its tensors."""
+
+    set_aside: SetAside = field(default_factory=dict)
+    # An input -> how a later call of the run contradicts an earlier one, if no tensor shows that.
+    contradictions: dict[str, str] = field(default_factory=dict)
+    declared: dict[str, str] = field(default_factory=dict)  # a declaration -> what showed it
+
+    def update(self, other: "Notes") -> None:
+        for key, notes in vars(self).items():
+            notes.update(getattr(other, key))
+
+    def read(self, path: object, metadata: object) -> None:
+        """Check a file's version, and add its notes to these."""
+        keys = metadata if isinstance(metadata, Mapping) else _strings(path, METADATA, metadata)
+        check_version(path, keys.get(VERSION_KEY, 1), FORMAT_VERSION)
+        for key, notes in vars(self).items():
+            notes.update(_strings(path, key, keys.get(key, "{}")))
+
+    def metadata(self) -> dict[str, str]:
+        listed = {key: json.dumps(notes) for key, notes in vars(self).items() if notes}
+        return {VERSION_KEY: str(FORMAT_VERSION), **listed}

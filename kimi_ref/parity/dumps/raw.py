@@ -16,6 +16,7 @@ from kimi_ref.parity.dumps.entry import Entry
 from kimi_ref.parity.dumps.inputs import BATCH_SIZE, INPUTS
 
 C_HEADER = Path(__file__).with_name("kimi_dump.h")  # writes such files from C and C++
+OPEN_MARK = ".kimi_dump_open"  # which that header leaves in a folder until its run has ended well
 RAW_DTYPES = {
     ".f64": torch.float64,
     ".f32": torch.float32,

@@ -5,13 +5,11 @@ torch 2.1 and NumPy, and import no other package until it is needed.
 """
 
 import os
-import tempfile
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from fnmatch import fnmatchcase
-from functools import cache, partial
-from itertools import count
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from kimi_ref.errors import InputError
+from kimi_ref.files import staged
 from kimi_ref.parity.dumps import vllm
 from kimi_ref.parity.dumps.calls import (
     CacheLog,
@@ -30,12 +29,13 @@ from kimi_ref.parity.dumps.calls import (
 from kimi_ref.parity.dumps.dump import Dump, open_dump
 from kimi_ref.parity.dumps.engines import DEFAULTS, chosen_names
 from kimi_ref.parity.dumps.entry import Entries, Entry, SetAside, is_media, join_calls
+from kimi_ref.parity.dumps.metadata import AUTOCAST, UNFINISHED, Notes
 from kimi_ref.parity.dumps.names import BY_THE_MAP, NameMap, Names
 from kimi_ref.parity.dumps.selection import NAMED_SETS, Selection
 from kimi_ref.parity.dumps.steps import join_passes
 from kimi_ref.parity.dumps.traffic import Segment
 from kimi_ref.parity.dumps.values import as_entry
-from kimi_ref.parity.dumps.writer import TraceWriter
+from kimi_ref.parity.dumps.writer import Spool, TraceWriter
 from kimi_ref.parity.surgery.watching import watch_submodules, wrap_forward
 from kimi_ref.weights.safetensors_io import DTYPE_NAMES
 
@@ -63,15 +63,18 @@ class Recording(Dump):
         self._caches = CacheLog()
         self._tower_inputs: dict[str, list[Entry]] = defaultdict(list)
         self._final_norm: Any = None  # its output in this pass
-        self._started, self._numbers = False, count()
+        self._started = False
         self._dropped: SetAside = {}  # seen, and not kept
+        self._declared: dict[str, str] = {}
+        self._crash: str | None = None  # the exception that cut the run short
         self._joined: Dump | None = None
-        self._hooks, self._files = ExitStack(), ExitStack()
-        self._scratch: Path | None = None
+        self._spool: Spool | None = None
         if path:
-            self._writer = self._files.enter_context(TraceWriter(path))
-            scratch = tempfile.TemporaryDirectory(prefix=".kimi-ref-", dir=path.parent)
-            self._scratch = Path(self._files.enter_context(scratch))
+            self._writer, self._spool = TraceWriter(path), Spool(path)
+            if path.is_file():
+                with staged(path) as mark:
+                    mark.write_text(f"{UNFINISHED}\n")
+        self._hooks = ExitStack()
         self._hooks.enter_context(watch_submodules(module, prefix, self._before, self._after))
         self._hooks.enter_context(wrap_forward(module, self._run_root))
 
@@ -83,33 +86,39 @@ class Recording(Dump):
             self.stop()
         else:
             self._hooks.close()
-            self._files.__exit__(*error)
+            self._crash = error[0].__name__
 
     @property
     def entries(self) -> Entries:
         return self._trace().entries
 
     @property
-    def set_aside(self) -> Mapping[str, str]:
-        return self._trace().set_aside
+    def notes(self) -> Notes:
+        return self._trace().notes
+
+    def _refuse_a_crash(self) -> None:
+        if self._crash:
+            raise InputError(f"{self.where}: did not finish, since the run raised {self._crash}")
 
     def _trace(self) -> Dump:
+        self._refuse_a_crash()
         if self._joined is None:
-            written = self._path and not self._scratch
+            written = self._path and not self._spool
             self._joined = open_dump(self._path) if written else self._join()
         return self._joined
 
     def _join(self) -> Dump:
-        passes, aside = [dict(calls) for calls in self._passes], dict(self._dropped)
+        passes = [dict(calls) for calls in self._passes]
+        notes = Notes(aside := dict(self._dropped), declared=dict(self._declared))
         if not any("pixel_values" in calls for calls in passes):
             passes[0] = self._tower_inputs | passes[0]
         renamed = [self._names.apply(join_calls(calls, aside), aside) for calls in passes]
-        joined = join_passes(renamed, aside, self._segments or None, self._caches.lengths)
-        return Dump(self.where, joined, aside)
+        joined = join_passes(renamed, notes, self._segments or None, self._caches.lengths)
+        return Dump(self.where, joined, notes)
 
     def add(self, name: str, value: Any) -> None:
         """Add to the latest pass what no hook sees, such as a state, or replace what one saw."""
-        if self._path and not self._scratch:
+        if self._path and not self._spool:
             raise InputError(f"{self._path}: is already written; add {name} before stopping")
         if not self._left_out:
             self._passes[-1][name] = [self._copy(name, as_entry(name, value).read())]
@@ -117,28 +126,22 @@ class Recording(Dump):
     def stop(self) -> None:
         """Remove the hooks, and write the file if there is to be one."""
         self._hooks.close()
-        with self._files:
-            seen = {name for calls in self._passes for name in calls}
-            if not seen:
-                raise InputError(f"{self.where}: nothing was recorded; did the model run?")
-            for glob in set(self._selection.globs) - NAMED_SETS:
-                if not any(fnmatchcase(name, glob) for name in seen):
-                    raise InputError(f"taps: {glob!r} matches no module that ran")
-            if self._scratch:
-                self._write(self._writer)
-        if self._scratch:
-            self._scratch, self._joined = None, None
+        self._refuse_a_crash()
+        seen = {name for calls in self._passes for name in calls}
+        if not seen:
+            raise InputError(f"{self.where}: nothing was recorded; did the model run?")
+        for glob in set(self._selection.globs) - NAMED_SETS:
+            if not any(fnmatchcase(name, glob) for name in seen):
+                raise InputError(f"taps: {glob!r} matches no module that ran")
+        if self._spool:
+            self._writer.write(self)
+            self._spool.close()
+            self._spool, self._joined = None, None
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Stop, and write the trace as one file: safetensors, .npz or .pt."""
         self.stop()
-        with TraceWriter(path) as writer:
-            self._write(writer)
-
-    def _write(self, writer: TraceWriter) -> None:
-        writer.set_aside.update(self.set_aside)
-        for name, value in self.items():
-            writer.add(name, value)
+        TraceWriter(path).write(self)
 
     def _copy(self, name: str, value: Tensor) -> Entry:
         """Engines overwrite their buffers, so a reference would not do."""
@@ -146,10 +149,7 @@ class Recording(Dump):
         value = value.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
         if value.dtype not in DTYPE_NAMES:
             value = torch.view_as_real(value) if value.is_complex() else value.float()
-        if self._scratch is None:
-            return Entry.of(name, value)
-        torch.save(value, file := self._scratch / f"{next(self._numbers)}.pt")
-        return Entry(name, tuple(value.shape), partial(torch.load, file, weights_only=True))
+        return self._spool.add(name, value) if self._spool else Entry.of(name, value)
 
     def _drop(self, names: Iterable[str]) -> None:
         """Of outputs that are not kept, list those that only the name map stands against."""
@@ -165,6 +165,8 @@ class Recording(Dump):
             (self._passes[-1] if calls is None else calls)[name].append(self._copy(name, value))
 
     def _before(self, paths: list[str], module: nn.Module, args: Any, kwargs: Any) -> None:
+        if not self._left_out and torch._C._is_any_autocast_enabled():
+            self._declared.setdefault(AUTOCAST, f"it was on when {paths[0]} ran")
         if paths[0].endswith("patch_embed"):  # engines run the tower outside the model's forward
             self._keep(media_inputs(arguments(module.forward, args, kwargs)), self._tower_inputs)
         name = next((f"{path}.input" for path in paths if self._wants(f"{path}.input")), None)
@@ -198,7 +200,11 @@ class Recording(Dump):
             inputs |= _first_float(f"{self._prefix}.input", args, kwargs)
         self._keep((n, x) for n, x in inputs.items() if not self._names.sets_aside(n))
         self._dropped |= {n: BY_THE_MAP for n in inputs if self._names.sets_aside(n)}
-        output = forward(*args, **kwargs)
+        try:
+            output = forward(*args, **kwargs)
+        except BaseException as error:  # the caller may catch it, and the pass would look whole
+            self._crash = type(error).__name__
+            raise
         self._caches.after(output)
         name = self._prefix or ("logits" if has_tokens else "output")
         for n, x in outputs(name, output, logits_as="logits"):

@@ -20,6 +20,7 @@ from kimi_ref.parity.dumps.entry import (
     join_calls,
     put,
 )
+from kimi_ref.parity.dumps.metadata import Notes
 from kimi_ref.parity.dumps.passes import join_traffic
 from kimi_ref.parity.dumps.traffic import ASK, Segment, segments_from_positions
 
@@ -184,7 +185,7 @@ def _join_taps(passes: list[Entries], steps: Steps | None, set_aside: SetAside) 
 
 def join_passes(
     passes: list[Entries],
-    set_aside: SetAside,
+    notes: Notes,
     segments: Sequence[Sequence[Segment]] | None = None,
     cached: Sequence[int | None] | None = None,
 ) -> Entries:
@@ -194,6 +195,7 @@ def join_passes(
         segments: each pass's requests, from the engine's batch metadata.
         cached: the length of the cache that each pass was handed, where that is known.
     """
+    set_aside = notes.set_aside
     if segments is not None:
         return join_traffic(passes, segments, set_aside)
     if (steps := _steps(passes)) is None:

@@ -3,37 +3,56 @@
 import json
 import os
 import tempfile
+import weakref
 import zipfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from kimi_ref.errors import InputError
-from kimi_ref.files import staged
-from kimi_ref.parity.dumps.entry import SetAside
-from kimi_ref.parity.dumps.metadata import METADATA, metadata_of
+from kimi_ref.files import scratch_folder, staged, writing
+from kimi_ref.parity.dumps.dump import Dump
+from kimi_ref.parity.dumps.entry import Entry
+from kimi_ref.parity.dumps.metadata import METADATA, Notes
 from kimi_ref.parity.dumps.raw import RAW_DTYPES
 from kimi_ref.weights.safetensors_io import DTYPE_NAMES, bytes_of, write_safetensors
 
 ONE_TENSOR = (".npy", *RAW_DTYPES)
 
 
-class _Spooled(NamedTuple):
-    dtype: torch.dtype
-    shape: list[int]
-    start: int
+class Spool:
+    """Tensors that wait in a file with no name, which even a killed process cannot leave behind."""
+
+    def __init__(self, target: Path) -> None:
+        folder = scratch_folder(target)
+        with writing(target):
+            self._target, self._file = target, tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
+        self.close = weakref.finalize(self, self._file.close)
+
+    def add(self, name: str, tensor: Tensor) -> Entry:
+        shape, dtype, start = tuple(tensor.shape), tensor.dtype, self._file.seek(0, os.SEEK_END)
+        with writing(self._target):
+            self._file.write(bytes_of(tensor))
+
+        def read() -> Tensor:
+            value = torch.empty(shape, dtype=dtype)
+            self._file.seek(start)
+            self._file.readinto(bytes_of(value))
+            return value
+
+        return Entry(name, shape, read)
 
 
 class TraceWriter:
     """Use in a `with` block. The file appears when the block ends well, and not otherwise.
 
     A .npz, .pt or .pth file is written in that format, and any other as safetensors. A header
-    comes first in a file but is known last, so the taps wait in a temporary file.
+    comes first in a file but is known last, so the taps wait in a spool.
     """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
@@ -43,46 +62,46 @@ class TraceWriter:
                 f"{path}: a {self.path.suffix} file holds one tensor, and a trace has several; "
                 "write .safetensors, .npz or .pt"
             )
-        self.set_aside: SetAside = {}
-        self._taps: dict[str, _Spooled] = {}
+        if self.path.is_dir():
+            raise InputError(f"{path}: a folder is in the way of the trace")
+        self.notes = Notes()
+        self._taps: dict[str, tuple[Entry, torch.dtype]] = {}
 
     def __enter__(self) -> "TraceWriter":
-        self._session = self._spooling()
-        self._spool = self._session.__enter__()
+        self._spool = Spool(self.path)
         return self
 
     def __exit__(self, *error: Any) -> None:
-        self._session.__exit__(*error)
+        formats = {".npz": self._write_npz, ".pt": self._write_torch, ".pth": self._write_torch}
+        with closing(self._spool):
+            if error[0] is None:
+                with staged(self.path) as target:
+                    formats.get(self.path.suffix.lower(), self._write_safetensors)(target)
 
     def add(self, name: str, tensor: Tensor) -> None:
         if name in self._taps or name == METADATA:
             raise InputError(f"{self.path}: the name {name!r} is already taken")
         if tensor.dtype not in DTYPE_NAMES:
             raise InputError(f"{name}: a trace cannot hold {tensor.dtype}")
-        self._taps[name] = _Spooled(tensor.dtype, list(tensor.shape), self._spool.tell())
-        self._spool.write(bytes_of(tensor))
+        self._taps[name] = self._spool.add(name, tensor), tensor.dtype
 
-    @contextmanager
-    def _spooling(self) -> Iterator[IO[bytes]]:
-        formats = {".npz": self._write_npz, ".pt": self._write_torch, ".pth": self._write_torch}
-        with staged(self.path) as target, tempfile.TemporaryFile(dir=target.parent) as spool:
-            yield spool
-            formats.get(self.path.suffix.lower(), self._write_safetensors)(target)
+    def write(self, dump: Dump) -> None:
+        """Write a whole dump, in place of the `with` block."""
+        with self:
+            self.notes.update(dump.notes)
+            for name, value in dump.items():
+                self.add(name, value)
 
     def _tensors(self) -> Iterator[tuple[str, Tensor]]:
-        for name, tap in self._taps.items():
-            tensor = torch.empty(tap.shape, dtype=tap.dtype)
-            self._spool.seek(tap.start)
-            self._spool.readinto(bytes_of(tensor))  # type: ignore[attr-defined]
-            yield name, tensor
+        return ((name, entry.read()) for name, (entry, _) in self._taps.items())
 
     def _metadata_key(self) -> dict[str, str]:
-        """For formats that have no metadata. With nothing set aside, they hold only tensors."""
-        return {METADATA: json.dumps(metadata_of(self.set_aside))} if self.set_aside else {}
+        """For formats that have no metadata. With no notes, they hold only tensors."""
+        return {METADATA: json.dumps(self.notes.metadata())} if self.notes != Notes() else {}
 
     def _write_safetensors(self, target: Path) -> None:
-        headers = {name: (tap.shape, DTYPE_NAMES[tap.dtype]) for name, tap in self._taps.items()}
-        write_safetensors(target, headers, self._tensors(), metadata_of(self.set_aside))
+        headers = {name: (x.shape, DTYPE_NAMES[dtype]) for name, (x, dtype) in self._taps.items()}
+        write_safetensors(target, headers, self._tensors(), self.notes.metadata())
 
     def _write_torch(self, target: Path) -> None:
         with target.open("wb") as file:

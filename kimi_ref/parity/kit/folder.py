@@ -66,7 +66,7 @@ class Kit:
                 return dump
             lent.pop("step_lengths", None)
             lent["input_ids"] = inputs.entries["input_ids"]  # with its shape
-        return Dump(dump.where, dump.entries | lent, dump.set_aside)
+        return Dump(dump.where, dump.entries | lent, dump.notes)
 
     def refuse_golden(self, dump: Dump, report: Report) -> None:
         """A golden result may start a part, but must not be judged as the port's."""

@@ -185,8 +185,4 @@ def trace(model: Kimi, taps: Selection = "standard", **inputs: Any) -> dict[str,
 
 def save_trace(taps: Mapping[str, Any], path: str | os.PathLike[str]) -> None:
     """Write inputs and taps as one file: .npz or .pt by its suffix, and otherwise safetensors."""
-    dump = open_dump(taps)
-    with TraceWriter(path) as writer:
-        writer.set_aside.update(dump.set_aside)
-        for name, value in dump.items():
-            writer.add(name, value)
+    TraceWriter(path).write(open_dump(taps))
