@@ -116,6 +116,7 @@ class MoEConfig:
     scoring: Literal["sigmoid", "softmax"] = "sigmoid"
     renormalize: bool = True
     routed_scale: float = 1.0
+    bias_in_weights: bool = False  # Kimi-Linear's released code adds the bias to s in place
     groups: int = 1
     top_groups: int = 1
     excluded_score: float = float("-inf")  # of experts outside the chosen groups

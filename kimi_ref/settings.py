@@ -26,6 +26,9 @@ SETTINGS = {
     "excluded_score": Setting(
         "text.moe.excluded_score", float, "score of experts outside the chosen groups"
     ),
+    "bias_in_weights": Setting(
+        "text.moe.bias_in_weights", bool, "weigh experts by biased scores, as Kimi-Linear's code"
+    ),
     "zero_pad_embeddings": Setting(
         "zero_pad_embeddings", bool, "zero the pad token's embedding in prompts with media"
     ),

@@ -5,7 +5,7 @@
     w_e    = scale * s_e / (sum of the chosen s)            for each chosen expert e
     y      = sum of w_e Expert_e(x) + Shared(x)
 
-The bias balances the load between experts. It affects which are chosen, never their weights.
+The bias balances the load between experts. It affects which are chosen, not their weights.
 
 In K3 the routed experts work in a narrower, latent space. The router and Shared still read x:
 
@@ -58,7 +58,7 @@ def choose_experts(
 def expert_weights(
     scores: Tensor, chosen: Tensor, renormalize: bool = True, scale: float = 1.0
 ) -> Tensor:
-    """s [N, E], without the bias; chosen [N, k] -> w [N, k]. A lone expert is not renormalised."""
+    """s [N, E]; chosen [N, k] -> w [N, k]. A lone expert is not renormalised."""
     weights = scores.gather(-1, chosen)
     if renormalize and chosen.shape[-1] > 1:
         weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
@@ -95,7 +95,7 @@ def route(
     score, choose, weigh = steps or routing_steps(config)
     s = score(x, weight)
     chosen = choose(s + bias)
-    return chosen, weigh(s, chosen)
+    return chosen, weigh(s + bias if config.bias_in_weights else s, chosen)
 
 
 @checks.routed_experts

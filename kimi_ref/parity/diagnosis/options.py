@@ -27,6 +27,7 @@ SETTINGS = {
     "mla-latent-eps": ("latent_eps", None),
     "kda-l2-eps": ("l2_eps", None),
     "vision-norm-eps": ("vision_eps", None),
+    "router-bias-in-weights": ("bias_in_weights", "true"),
     "router-excluded-score-zero": ("excluded_score", "0"),
     "vision-mask-added-to-scores": ("attend_across_items", "true"),
 }

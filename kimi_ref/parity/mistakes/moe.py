@@ -43,7 +43,11 @@ def _set_bias(site: Site, bias: Tensor) -> None:
     replace_weight(site.module, "e_score_correction_bias", bias)
 
 
-@mistake(Router, "Weigh the experts by their unbiased scores; the bias only chooses them.")
+@mistake(
+    Router,
+    "Weigh the experts by their unbiased scores; the bias only chooses them.",
+    when=lambda site: not _moe(site).bias_in_weights,
+)
 def router_bias_in_weights(site: Site) -> None:
     change_arguments(site.module.weigh, scores=lambda scores: scores + _bias(site))
 
