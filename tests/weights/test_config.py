@@ -9,10 +9,12 @@ from kimi_ref.presets import PRESETS, RELEASES
 from kimi_ref.settings import apply_settings, replace_field
 from kimi_ref.testing import configs
 from kimi_ref.weights.config.quantisation import parse_quantisation
-from kimi_ref.weights.config.read import parse_config, release_of
+from kimi_ref.weights.config.read import parse_config, parse_with_defaults, release_of
 from kimi_ref.weights.formats import FORMATS
+from kimi_ref.weights.loading.inspection import inspect_checkpoint
+from kimi_ref.weights.loading.loader import read_config
 from kimi_ref.weights.writing.writer import config_document
-from tests.weights.edits import ABSENT, changed
+from tests.weights.edits import ABSENT, changed, edit_json
 
 KDA, VISION = "text_config.linear_attn_config.", "vision_config."
 
@@ -60,27 +62,63 @@ def leaves(document, prefix=""):
             yield prefix + key
 
 
-# Without one of these the spec gives a default, and the tensors that are stored contradict it.
+# Without one of these a mechanism is left out, and the tensors that are stored contradict that.
 SHOWN_BY_TENSORS = [
     *("attn_res_block_size", "latent_moe_use_norm", "routed_expert_hidden_size"),
-    *("mla_use_output_gate", "use_full_rank_gate", "qkv_hidden_size", "norm_type"),
-    *("attn_bias", "linear_bias", "patch_embed_proj_bias"),
+    *("mla_use_output_gate", "use_full_rank_gate"),
 ]
-YARN_DEFAULTS = ["beta_fast", "mscale_all_dim"]
 
 
 @pytest.mark.parametrize("name", RELEASES)
 def test_no_field_that_changes_the_maths_can_go_missing_unnoticed(name):
     config = PRESETS[f"{name}-tiny"].config
     document, silent = config_document(config), []
+    assert parse_with_defaults(document, "config.json")[1] == {}
     for path in leaves(document):
-        key = path.rpartition(".")[2]
         try:
-            if parse_config(changed(document, {path: ABSENT})) != config:
-                silent.append(key)
-        except InputError as error:
-            assert f"config.json: {path}: missing" in str(error)
-    assert set(silent) <= {*SHOWN_BY_TENSORS, *YARN_DEFAULTS}
+            found, taken = parse_with_defaults(changed(document, {path: ABSENT}), "config.json")
+        except InputError as error:  # there is no default, or other keys contradict it
+            assert "config.json: " in str(error)
+            continue
+        if path in taken:
+            assert found == parse_config(changed(document, taken))
+        elif found != config:
+            silent.append(path.rpartition(".")[2])
+    assert set(silent) <= set(SHOWN_BY_TENSORS)
+
+
+@pytest.mark.parametrize(
+    ("release", "key", "field", "value"),
+    [
+        ("kimi-k3", f"{KDA}gate_lower_bound", "text.kda.gate_lower_bound", None),
+        ("kimi-k3", f"{VISION}pos_emb_interpolation_mode", "vision.interpolation", "bilinear"),
+        ("kimi-k3", "text_config.rms_norm_eps", "text.norm_eps", 1e-6),
+        ("kimi-k2", "routed_scaling_factor", "text.moe.routed_scale", 2.5),
+        ("kimi-linear", "routed_scaling_factor", "text.moe.routed_scale", 1),
+        ("kimi-k2", "rope_scaling", "text.mla.rope.yarn", None),
+    ],
+)
+def test_an_absent_key_gets_moonshots_default_and_inspect_says_so(
+    copied, release, key, field, value
+):
+    edit_json((folder := copied(release)) / "config.json", {key: ABSENT})
+    assert attrgetter(field)(read_config(folder)) == value
+    inspection = inspect_checkpoint(folder)
+    assert inspection.ok and inspection.defaults == {key: value}
+    assert f"lacks {key}, so the default holds: {json.dumps(value)}" in str(inspection)
+
+
+def test_k25s_tower_before_k3s_text_is_read_as_it_was_written():
+    config = replace_field(
+        PRESETS["kimi-k3-tiny"].config, "vision", RELEASES["kimi-k2.5"].config.vision
+    )
+    assert parse_config(config_document(config)) == config
+
+
+def test_other_peoples_published_configs_open(released):
+    configs = {p.parent.name: read_config(p.parent) for p in released.glob("*/*/config.json")}
+    assert configs["Kimi-K3-0.40B"].text.kda.gate_lower_bound is None
+    assert configs["k3-neuron-pruned"].text.kda.gate_lower_bound == -5
 
 
 @pytest.mark.parametrize("junk", [None, "7", -1, 0, 1.5, 1e400, [], [0], {}, True, 2**70])

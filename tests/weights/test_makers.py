@@ -99,3 +99,10 @@ def test_each_release_is_read_as_mlx_lays_it_out(backend, release, tmp_path):
     for name, theirs in engine.weights().items():
         # With float32 scales, MLX rounds each product before it adds the bias.
         torch.testing.assert_close(ours.read(name), theirs.double(), rtol=1e-6, atol=1e-6, msg=name)
+
+
+def test_k3_is_read_as_the_converter_of_its_published_mlx_builds_writes_it():
+    folder = MAKERS.parents[1] / "cases/k3-tiny-as-mlx"
+    assert inspect_checkpoint(folder).ok
+    comparison = kimi_ref.compare(kimi_ref.load("kimi-k3-tiny"), folder)
+    assert (comparison.verdict, len(comparison.weights)) == ("sound", 266)

@@ -11,18 +11,29 @@ REQUIRED: Any = object()
 
 
 class Fields:
-    """Each getter takes a default for an absent key; without one the key is required."""
+    """Each getter takes a default for an absent key; without one the key is required.
 
-    def __init__(self, values: Mapping[str, Any], where: str) -> None:
-        self.values, self.where = values, where
+    `defaults`, by dotted path, come before a getter's own. Those that are used go into `taken`.
+    """
+
+    def __init__(
+        self, values: Mapping[str, Any], where: str, defaults: Mapping[str, Any] | None = None
+    ) -> None:
+        self.values, self.where, self.defaults = values, where, defaults or {}
+        self.taken: dict[str, Any] = {}
+        self._path = ""
 
     def refuse(self, key: str, cause: str) -> NoReturn:
         raise InputError(f"{self.where}{key}: {cause}")
 
     def get(self, key: str, default: Any = REQUIRED) -> Any:
-        if key not in self.values and default is REQUIRED:
+        if key in self.values:
+            return self.values[key]
+        if (path := self._path + key) in self.defaults:
+            return self.taken.setdefault(path, self.defaults[path])
+        if default is REQUIRED:
             self.refuse(key, "missing, and it changes the maths")
-        return self.values.get(key, default)
+        return default
 
     def is_null(self, key: str, default: Any = REQUIRED) -> bool:
         return self.get(key, default) is None
@@ -30,7 +41,9 @@ class Fields:
     def section(self, key: str) -> "Fields":
         if not isinstance(value := self.get(key), dict):
             self.refuse(key, f"expected an object, got {value!r}")
-        return Fields(value, f"{self.where}{key}.")
+        inner = Fields(value, f"{self.where}{key}.", self.defaults)
+        inner.taken, inner._path = self.taken, f"{self._path}{key}."
+        return inner
 
     def count(self, key: str, default: Any = REQUIRED, of: str = "channels", least: int = 1) -> int:
         value = self.get(key, default)

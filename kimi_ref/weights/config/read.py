@@ -1,4 +1,4 @@
-"""A released `config.json` to a `Config`. No library default stands in for a missing number."""
+"""A released `config.json` to a `Config`."""
 
 import math
 from collections.abc import Mapping
@@ -16,6 +16,7 @@ from kimi_ref.config import (
     YarnConfig,
 )
 from kimi_ref.presets import RELEASES, Preset
+from kimi_ref.weights.config.defaults import moonshot_defaults
 from kimi_ref.weights.config.fields import REQUIRED, Fields
 from kimi_ref.weights.config.transformers import released_keys
 from kimi_ref.weights.config.vision import parse_vision
@@ -64,8 +65,18 @@ def count_draft_layers(document: Mapping[str, Any], where: str = "config.json") 
 
 
 def parse_config(document: Mapping[str, Any], where: str = "config.json") -> Config:
+    return parse_with_defaults(document, where)[0]
+
+
+def parse_with_defaults(document: Mapping[str, Any], where: str) -> tuple[Config, dict[str, Any]]:
+    """The config, and each absent key for which Moonshot's default was taken."""
     released = release_of(document, where).config
-    top = released_keys(Fields(document, f"{where}: "))
+    values = released_keys(Fields(document, f"{where}: "))
+    top = Fields(values, f"{where}: ", moonshot_defaults(values, released))
+    return _config(top, released), top.taken
+
+
+def _config(top: Fields, released: Config) -> Config:
     if released.vision is None:
         return Config(text=_text(top, released.text))
     text = _text(top.section("text_config"), released.text)
@@ -83,12 +94,8 @@ def _text(f: Fields, released: TextConfig) -> TextConfig:
     layers, eps = f.count("num_hidden_layers", of="layers"), f.number("rms_norm_eps")
     kda, kda_layers = None, ()  # type: KDAConfig | None, tuple[int, ...]
     if released.kda and not f.is_null("linear_attn_config"):
-        kda, kda_layers = _kda(f, layers, eps, released.kda)
-    mla = _mla(
-        f,
-        hybrid=released.kda is not None,
-        yarn_expected=bool(released.mla.rope and released.mla.rope.yarn),
-    )
+        kda, kda_layers = _kda(f, layers, eps)
+    mla = _mla(f, hybrid=released.kda is not None)
     indexer, sparse_layers = None, ()  # type: IndexerConfig | None, tuple[int, ...]
     if released.indexer or not f.is_null("dsa_config", None):
         indexer, sparse_layers = _indexer(f.section("dsa_config"), layers, kda_layers, eps)
@@ -135,7 +142,7 @@ def _gating(f: Fields) -> GatingConfig:
     )
 
 
-def _mla(f: Fields, hybrid: bool, yarn_expected: bool) -> MLAConfig:
+def _mla(f: Fields, hybrid: bool) -> MLAConfig:
     heads, rope_dim = f.count("num_attention_heads"), f.count("qk_rope_head_dim", least=0)
     f.one_of("attention_bias", False, None, default=False)
     rope = None
@@ -143,8 +150,7 @@ def _mla(f: Fields, hybrid: bool, yarn_expected: bool) -> MLAConfig:
         if rope_dim % 2:
             f.refuse("qk_rope_head_dim", f"channels turn in pairs, so {rope_dim} must be even")
         f.one_of("rope_interleave", True, default=True)
-        scaled = not f.is_null("rope_scaling", REQUIRED if yarn_expected else None)
-        yarn = _yarn(f.section("rope_scaling")) if scaled else None
+        yarn = None if f.is_null("rope_scaling") else _yarn(f.section("rope_scaling"))
         rope = RopeConfig(theta=f.number("rope_theta", above=1), yarn=yarn)
     c = MLAConfig(
         heads=heads,
@@ -170,28 +176,23 @@ def _yarn(f: Fields) -> YarnConfig | None:
     return YarnConfig(
         factor=f.number("factor"),
         window=f.count("original_max_position_embeddings", of="tokens"),
-        beta_fast=f.number("beta_fast", YarnConfig.beta_fast),
-        beta_slow=f.number("beta_slow", YarnConfig.beta_slow),
-        mscale=f.number("mscale", YarnConfig.mscale, above=-math.inf),
-        mscale_all_dim=f.number("mscale_all_dim", YarnConfig.mscale_all_dim, above=-math.inf),
+        beta_fast=f.number("beta_fast"),
+        beta_slow=f.number("beta_slow"),
+        mscale=f.number("mscale", above=-math.inf),
+        mscale_all_dim=f.number("mscale_all_dim", above=-math.inf),
     )
 
 
-def _kda(
-    text: Fields, layers: int, eps: float, released: KDAConfig
-) -> tuple[KDAConfig, tuple[int, ...]]:
+def _kda(text: Fields, layers: int, eps: float) -> tuple[KDAConfig, tuple[int, ...]]:
     f = text.section("linear_attn_config")
     linear, full = f.counts("kda_layers"), f.counts("full_attn_layers")
     # Entries past the end are what cutting `num_hidden_layers` down leaves behind.
     if sorted(n for n in linear + full if n <= layers) != list(range(1, layers + 1)):
         f.refuse("kda_layers", f"with full_attn_layers, must hold each of 1 to {layers} once")
     full_rank = f.flag("use_full_rank_gate", False)
-    # No tensor shows which decay is meant, so K3's kind of KDA must say: a bound, or null.
-    must_say = full_rank and released.gate_lower_bound is not None
-    if must_say and "gate_lower_bound" not in f.values:
-        f.refuse("gate_lower_bound", "missing; K3 has -5, and null means the softplus decay")
     bound = None
-    if not f.is_null("gate_lower_bound", None):
+    # Only beside K3's gate is an absent bound worth reporting as a default.
+    if (full_rank or "gate_lower_bound" in f.values) and not f.is_null("gate_lower_bound"):
         bound = f.number("gate_lower_bound", above=-math.inf)
         if bound >= 0:
             f.refuse("gate_lower_bound", f"a bound on a log-decay is negative, not {bound}")

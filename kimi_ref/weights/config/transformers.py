@@ -23,10 +23,10 @@ _KDA_SIZES = {
 }
 
 
-def released_keys(top: Fields) -> Fields:
+def released_keys(top: Fields) -> dict[str, Any]:
     """A released config comes back unchanged."""
     if "text_config" not in top.values:
-        return Fields(_text(top), top.where)
+        return _text(top)
     values = {**top.values, "text_config": _text(top.section("text_config"))}
     vision = top.section("vision_config")
     if vision.get("model_type", None) == "kimi_k25_vision":
@@ -42,7 +42,7 @@ def released_keys(top: Fields) -> Fields:
             **_agreed(vision, "activation_func", vision.one_of("hidden_act", "gelu_pytorch_tanh")),
             **_agreed(vision, "projector_ln_eps", top.number("projection_layer_norm_eps")),
         }
-    return Fields(values, top.where)
+    return values
 
 
 def _agreed(f: Fields, key: str, theirs: Any) -> dict[str, Any]:

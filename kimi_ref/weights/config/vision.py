@@ -3,7 +3,7 @@
 import math
 
 from kimi_ref.config import VisionConfig
-from kimi_ref.weights.config.fields import REQUIRED, Fields
+from kimi_ref.weights.config.fields import Fields
 
 
 def parse_vision(f: Fields, released: VisionConfig) -> VisionConfig:
@@ -35,14 +35,7 @@ def parse_vision(f: Fields, released: VisionConfig) -> VisionConfig:
         f.section("rope_parameters").one_of("rope_type", "axial", "default", default="axial")
         theta = f.section("rope_parameters").number("rope_theta", above=1)
     rms = f.one_of("norm_type", "layernorm", "rmsnorm", default="layernorm") == "rmsnorm"
-    projector = f.one_of(
-        "mm_projector_type",
-        "patchmerger",
-        "patchmergerv2",
-        default=REQUIRED if clips else "patchmerger",
-    )
-    # No tensor shows how the table is resampled, so K3's kind of tower must say.
-    resampling = REQUIRED if rms and released.norm == "rmsnorm" else "bicubic"
+    projector = f.one_of("mm_projector_type", "patchmerger", "patchmergerv2", default="patchmerger")
     return VisionConfig(
         width=width,
         attention_width=attention_width,
@@ -51,7 +44,7 @@ def parse_vision(f: Fields, released: VisionConfig) -> VisionConfig:
         mlp_width=f.count(f"{prefix}intermediate_size"),
         table_size=table,
         interpolation=f.one_of(
-            "pos_emb_interpolation_mode", "bicubic", "bilinear", default=resampling
+            "pos_emb_interpolation_mode", "bicubic", "bilinear", default="bicubic"
         ),
         patch_size=patch,
         max_frames=f.count("init_pos_emb_time", of="patches") if clips else 1,
@@ -65,5 +58,5 @@ def parse_vision(f: Fields, released: VisionConfig) -> VisionConfig:
         projector_name=released.projector_name,
         projector_norm="pre" if projector == "patchmerger" else "post",
         projector_bias=projector == "patchmerger",
-        projector_eps=f.number("projector_ln_eps", REQUIRED if clips else 1e-5),
+        projector_eps=f.number("projector_ln_eps", 1e-5),
     )

@@ -22,7 +22,6 @@ _SWITCHES = {
     "routed_expert_": "routed_expert_hidden_size",
     "self_attn.g_": "mla_use_output_gate or use_full_rank_gate",
     "indexer": "dsa_config",
-    "vision_tower": "qkv_hidden_size, norm_type, attn_bias, linear_bias or patch_embed_proj_bias",
 }
 
 

@@ -11,7 +11,12 @@ from kimi_ref.errors import InputError
 from kimi_ref.files import read_json
 from kimi_ref.presets import PRESETS
 from kimi_ref.weights.config.quantisation import read_quantisation
-from kimi_ref.weights.config.read import count_draft_layers, is_tied, parse_config, release_of
+from kimi_ref.weights.config.read import (
+    count_draft_layers,
+    is_tied,
+    parse_with_defaults,
+    release_of,
+)
 from kimi_ref.weights.formats import Header
 from kimi_ref.weights.loading.accounting import is_draft, refuse_problems
 from kimi_ref.weights.loading.checkpoint import Checkpoint, list_shards, many_names
@@ -27,10 +32,8 @@ class Folder:
         self.path, self.repo = path, repo
         where, document = str(path / "config.json"), read_json(path / "config.json")
         self.release = release_of(document, where).release
-        self.config, self.quantisation = (
-            parse_config(document, where),
-            read_quantisation(path, document),
-        )
+        self.config, self.defaults = parse_with_defaults(document, where)
+        self.quantisation = read_quantisation(path, document)
         self.draft_layers = count_draft_layers(document, where)
         self.tied = is_tied(document)
 

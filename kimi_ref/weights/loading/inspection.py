@@ -1,5 +1,6 @@
 """What `kimi-ref inspect` finds: every problem of a checkpoint, from its headers alone."""
 
+import json
 import os
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -37,6 +38,7 @@ class Inspection:
     narrowed: list[Group]  # 16 bits where the release has float32; these load
     undecodable: list[Group] = field(default_factory=list)  # in a format with no decoder here
     declarations: list[str] = field(default_factory=list)  # the arithmetic that its config asks for
+    defaults: dict[str, Any] = field(default_factory=dict)  # taken for keys that its config lacks
 
     @property
     def ok(self) -> bool:
@@ -67,6 +69,10 @@ class Inspection:
         ]
         if self.declarations:
             lines.append(f"its config declares: {', '.join(self.declarations)}")
+        lines += [
+            f"its config lacks {key}, so the default holds: {json.dumps(value)}"
+            for key, value in self.defaults.items()
+        ]
         kinds |= {"narrowed": self.narrowed, "undecodable": self.undecodable}
         for kind, groups in kinds.items():
             lines += [f"{kind:9} {g.count:7,}  {g.pattern} {g.detail}".rstrip() for g in groups]
@@ -107,5 +113,6 @@ def inspect_checkpoint(
         file_bytes=sum((found.path / shard).stat().st_size for shard in present),
         absent_shards=[shard for shard in shards if shards[shard] and shard not in present],
         declarations=list(weights.declarations()),
+        defaults=found.defaults,
         **groups,
     )

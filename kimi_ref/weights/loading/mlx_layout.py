@@ -1,4 +1,4 @@
-"""What mlx-lm and mlx-vlm save, seen with one module for each of a release's.
+"""What mlx-lm, mlx-vlm and kimi-k3-mlx save, seen with one module for each of a release's.
 
 MLX stacks the experts, splits `kv_b_proj` by head into keys and values, joins K3's q, k and v, and
 puts a convolution's channels last.
@@ -18,12 +18,14 @@ from kimi_ref.weights.formats.base import Stored
 from kimi_ref.weights.formats.identify import Quantisation, identify
 from kimi_ref.weights.loading.store import Source
 from kimi_ref.weights.names import EXPERT_NAMES
+from kimi_ref.weights.part import is_vision
 
 View = Callable[[slice], Tensor]
 _MARKS = (".switch_mlp.", ".embed_q.", "_conv.conv.", "vision_tower.blocks.")
 _RENAMES = [
     (r"^vision_tower\.blocks\.(\d+)\.(attn\.)?", r"vision_tower.encoder.blocks.\1."),
-    (r"\.mlp\.e_score_correction_bias$", ".mlp.gate.e_score_correction_bias"),
+    (r"\.(mlp|block_sparse_moe)\.(e_score_correction_bias)$", r".\1.gate.\2"),
+    (r"_res\.(norm|proj)_weight$", r"_res_\1.weight"),
 ]
 _STACK = re.compile(r"(.*)\.switch_mlp\.((?:gate|up|down)_proj)\.(\w+)")
 _JOINED = re.compile(r"(.*\.self_attn\.)(qkv|[qkv])(_proj|_conv\.conv)\.(\w+)")
@@ -58,7 +60,9 @@ class MlxLayout:
 
     def _add(self, stored: str, header: Header) -> None:
         (shape, dtype), read, moe = header, partial(self.source.read, stored), self.config.text.moe
-        name = stored if self.config.vision else stored.removeprefix("language_model.")
+        name = stored.removeprefix("language_model.")
+        if self.config.vision and not is_vision(name):
+            name = f"language_model.{name}"
         for pattern, replacement in _RENAMES:
             name = re.sub(pattern, replacement, name)
         joined = _JOINED.fullmatch(name)
@@ -77,6 +81,8 @@ class MlxLayout:
                     Header((height, *reversed(shape[1:])), dtype),
                     partial(_piece, read, n * height, height),
                 )
+        elif name.endswith("_res_proj.weight") and len(shape) == 1:
+            self._show(name, Header((1, *shape), dtype), lambda rows: read(slice(None))[None][rows])
         elif name.endswith("patch_embed.proj.weight") and len(shape) == 4 and shape[1] != 3:
             channels_first = Header((shape[0], shape[3], *shape[1:3]), dtype)
             self._show(name, channels_first, lambda rows: read(rows).movedim(3, 1).contiguous())
