@@ -79,6 +79,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="judge about N tokens of a long run, each against all its keys",
     )
+    parser.add_argument(
+        "--as-given",
+        action="store_true",
+        help="its positions and masks are meant, even where they contradict each other",
+    )
+    parser.add_argument(
+        "--partial",
+        action="store_true",
+        help="ask about its taps alone, even if they answer for no attention or feed-forward branch",
+    )
     parser.add_argument("--no-diagnose", action="store_true", help="locate a failure, and no more")
     parser.add_argument("--html", type=Path, metavar="FILE", help="also write the report as a page")
 
@@ -119,6 +129,8 @@ def run(args: argparse.Namespace) -> int:
             names=args.names,
             shards=pairs(args.shard, "--shard") or None,
             padded=args.padded,
+            as_given=args.as_given,
+            partial=args.partial,
             images=args.images,
             weights=args.weights,
             diagnose=not args.no_diagnose,

@@ -1,8 +1,8 @@
 """`diff`: is a backend's dump right, and if not, where does it first go wrong and why?"""
 
+import functools
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from kimi_ref.parity.dumps.inputs import ALIASES, INPUTS, input_names
 from kimi_ref.parity.judge.aligning import AlignedDump
 from kimi_ref.parity.judge.declarations import checked_declarations
 from kimi_ref.parity.judge.precision import Precision, backend_precision
+from kimi_ref.parity.judge.question import contradictions
 from kimi_ref.parity.judge.replay import Arithmetic
 from kimi_ref.parity.judging import judge_dump
 from kimi_ref.parity.pixels.judge import judge_pixels
@@ -111,19 +112,20 @@ def _with_pixels(report: Report, model: Kimi, dump: Dump, images: Any, padded: b
         error=found.error,
         budget=found.budget,
     )
-    report = replace(report, taps=(result, *report.taps))
     if found.ok:
-        return report
+        return replace(report, taps=(result, *report.taps))
     first = Failure(
         name=result.name, size=found.error, explanations=found.diagnosis, pattern=(found.message,)
     )
-    return replace(
-        report,
-        explanations=first.explanations,
-        pattern=first.pattern,
-        failures=(first, *report.failures),
-        error_map=None,
-    )
+    return report.failing_first(first, result)
+
+
+def _with_contradictions(report: Report, dump: AlignedDump, as_given: bool) -> Report:
+    for name, sentence in contradictions(dump.source, dump.whole.case, as_given).items():
+        meant = () if name == "pixel_values" else ("--as-given",)
+        first = Failure(name=name, size=1.0, pattern=(sentence,), passes_with=meant)
+        report = report.failing_first(first)
+    return report
 
 
 def diff(
@@ -143,6 +145,8 @@ def diff(
     distributed: bool = False,
     sample: int | None = None,
     interactive: bool = False,
+    as_given: bool = False,
+    partial: bool = False,
 ) -> Report:
     """Judge a backend's dump against the golden model.
 
@@ -166,6 +170,9 @@ def diff(
             that time grows linearly with the length.
         interactive: on a terminal, show the first failure before diagnosing it; and let Ctrl-C
             end the diagnosis alone, so that the report is as with `diagnose=False`.
+        as_given: the dump's positions and masks are meant, even where they contradict each other.
+            Positions that start again are then not read as packing.
+        partial: ask about the dump's taps alone, even if they answer for no branch.
     """
     require_golden(model)
     if sample is not None and (
@@ -185,13 +192,14 @@ def diff(
         if images is not None and opened.keys() <= INPUTS.keys() | ALIASES.keys():
             report = Report(taps=(), precision={}, part="the preprocessing")
         else:
-            aligned = AlignedDump(model, opened, part, padded)
+            aligned = AlignedDump(model, opened, part, padded, as_given, partial)
             aligned = sampled(aligned, sample) if sample else aligned
             dtypes = backend_precision(aligned, precision)
-            judge = partial(_in_its_precision, aligned, dtypes, distributed, interactive)
+            judge = functools.partial(_in_its_precision, aligned, dtypes, distributed, interactive)
             report = _with_config_declarations(
                 judge, declared, dict.fromkeys(in_config), diagnose, interactive
             )
+            report = _with_contradictions(report, aligned, as_given)
     if images is not None:
         report = _with_pixels(report, model, opened, images, padded)
     return replace(report, weights=tuple(result._asdict() for result in compared))

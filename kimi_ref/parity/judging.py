@@ -92,7 +92,7 @@ def judge_dump(
         failures=tuple(sorted(failures, key=lambda failure: -failure.size)),
         sampled=_sampled(dump),
         diagnosed=diagnoser.search,
-        doubt=overlooked(dump, taps),
+        doubt=overlooked(dump, taps, dump.partial),
         idle=idle_mechanisms(dump.model.config, dump.whole.case, dump.part.only, reached),
         unrecognised=dump.unrecognised | {set_aside_label(*x): [] for x in set_aside.items()},
         set_aside=set_aside,

@@ -25,7 +25,8 @@ _SHARED: dict[str, Any] = {"settings": dict, "declare": str | list}
 _KINDS: dict[str, dict[str, Any]] = {
     "dump": _SHARED
     | {"precision": str | dict, "names": str | dict, "shards": dict, "padded": bool}
-    | {"layers": str, "only": str, "images": list, "weights": str},
+    | {"layers": str, "only": str, "images": list, "weights": str}
+    | {"as_given": bool, "partial": bool},
     "artifact": _SHARED
     | {"precision": str, "names": str | dict, "backend": str, "correct": str | list}
     | {"examples": int, "seed": int, "python": str, "ranks": int, "time_limit": int | float},

@@ -55,7 +55,7 @@ def test_generation_with_media_and_padding_is_one_trace_that_passes(k31, media, 
     assert torch.equal(recorded["logits"].argmax(-1), new)
     report = kimi_ref.diff(k31, path)
     assert report.verdict == "pass"
-    assert open_dump(path).set_aside == {"position_ids": "in only 2 of 3 passes"}
+    assert open_dump(path).set_aside == {} and recorded["position_ids"].shape == (2, 2)
 
 
 def test_a_decode_step_that_loses_its_state_fails():

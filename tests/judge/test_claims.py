@@ -32,7 +32,8 @@ def test_unread_layers_leave_no_pass():
     report = kimi_ref.diff(model(), theirs)
     assert report.verdict == "inconclusive" and "no layer was judged" in report.doubt
     assert "blk.out.{0-4}" in report.summary()
-    assert kimi_ref.diff(model(), only(dump, embedding)).verdict == "pass"
+    assert kimi_ref.diff(model(), theirs, partial=True).verdict == "inconclusive"
+    assert kimi_ref.diff(model(), only(dump, embedding), partial=True).verdict == "pass"
 
 
 def test_names_that_are_set_aside_are_counted_in_one_line():

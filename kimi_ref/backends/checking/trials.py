@@ -17,12 +17,13 @@ from kimi_ref.backends.serving.workload import workload_names
 from kimi_ref.errors import InputError
 from kimi_ref.parity.diff import diff
 from kimi_ref.parity.dumps import MalformedTensor
-from kimi_ref.parity.dumps.inputs import INPUTS
+from kimi_ref.parity.dumps.inputs import ALIASES, INPUTS
 from kimi_ref.parity.port_weights.compare import compare_weights
 from kimi_ref.parity.report import Report
 from kimi_ref.progress import progress
 
 MAX_FAILURES = 4
+ASKED = INPUTS.keys() - {"inputs_embeds", "logit_positions", "step_lengths"}
 
 Dumped = dict[str, Tensor]
 
@@ -70,6 +71,8 @@ class Trials:
                 taps = self.backend.run({name: x.clone() for name, x in inputs.items()})
             if self.backend.serves:  # its trace lays the inputs out in its own way
                 inputs = {name: inputs[name] for name in workload_names(inputs)}
+            else:  # the question is ours, whatever the backend says that it was asked
+                taps = {name: x for name, x in taps.items() if ALIASES.get(name, name) not in ASKED}
             dumped = inputs | {name: torch.as_tensor(x).clone() for name, x in taps.items()}
         except InputError:
             raise
@@ -85,8 +88,15 @@ class Trials:
         return run
 
     def _diff(self, dumped: Dumped, diagnose: bool) -> Report:
+        artifact = self.backend.artifact  # one graph of several is all that the user asks about
         report = diff(
-            self.model, dumped, precision=self.precision, declare=self.declare, diagnose=diagnose
+            self.model,
+            dumped,
+            precision=self.precision,
+            declare=self.declare,
+            diagnose=diagnose,
+            as_given=not self.backend.serves,
+            partial=bool(artifact and artifact.is_file() and artifact.suffix != ".gguf"),
         )
         return replace(report, weights=self.weights)
 

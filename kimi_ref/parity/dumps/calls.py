@@ -10,7 +10,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from kimi_ref.errors import InputError
 from kimi_ref.parity.dumps.entry import SetAside
-from kimi_ref.parity.dumps.inputs import INPUTS
+from kimi_ref.parity.dumps.inputs import ALIASES, INPUTS, PACKING
+from kimi_ref.parity.dumps.packing import numbered_mask
 from kimi_ref.parity.dumps.values import split_output
 
 SYNONYMS = {"positions": "position_ids", "input_embeds": "inputs_embeds"}
@@ -52,10 +53,20 @@ def media_inputs(given: Mapping[str, Any]) -> Iterator[tuple[str, Tensor]]:
 def model_inputs(given: Mapping[str, Any], set_aside: SetAside) -> Iterator[tuple[str, Tensor]]:
     for n, (name, value) in enumerate(given.items()):
         name = SYNONYMS.get(name, name)
+        if name == "packed_seq_params":  # Megatron's
+            padded = getattr(value, "cu_seqlens_q_padded", None)
+            name = "cu_seqlens"
+            value = getattr(value, "cu_seqlens_q", None) if padded is None else padded
         if name == "attention_mask" and getattr(value, "ndim", 0) > 2:
-            set_aside[name] = "a mask of queries by keys"
-            continue
-        if not (name in INPUTS or name.startswith("pixel_values") or "grid" in name):
+            if (value := numbered_mask(value)) is None:
+                set_aside[name] = "a mask of queries by keys, which is not plainly causal"
+        if name in PACKING and isinstance(value, Tensor):
+            is_bounds = ALIASES.get(name, name) == "cu_seqlens"
+            if name not in INPUTS and len(value.unique()) <= 1 + is_bounds:
+                continue  # one sequence, as in each step of decoding
+        if not (
+            name in INPUTS or name in ALIASES or "grid" in name or name.startswith("pixel_values")
+        ):
             whole = isinstance(value, Tensor) and value.dtype in (torch.int32, torch.int64)
             if n or not whole or "input_ids" in given:
                 continue

@@ -1,40 +1,58 @@
 """Names that are a tap's, except for a wrapper's prefix or for what the MoE is called."""
 
+import math
 import re
-from collections import Counter, defaultdict
-from collections.abc import Collection
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import replace
+from itertools import accumulate
+from operator import mul
+from typing import Any
 
 from kimi_ref.parity.dumps.dump import Dump
 from kimi_ref.parity.dumps.inputs import ALIASES, INPUTS
 
-# Modules that only wrap the model: the releases' own, TensorRT-LLM's, DDP's and torch.compile's.
-# Any other prefix may belong to another network, such as a draft model.
-_WRAPPERS = re.compile(r"^((language_model|model|llm|module|_orig_mod)\.)*")
+# Modules that only wrap the model: the releases' own, TensorRT-LLM's, DDP's, torch.compile's and
+# PEFT's. Any other prefix may belong to another network, such as a draft model.
+_WRAPPER = "language_model|model|llm|module|_orig_mod|base_model"
+_WRAPPERS = re.compile(rf"^(({_WRAPPER})\.)*")
+_INNER_WRAPPERS = re.compile(r"\.(_checkpoint_wrapped_module|_fsdp_wrapped_module|_orig_mod)\b")
 _MOE = re.compile(r"^(layers\.\d+)\.block_sparse_moe\b")
 
 
-def _core(name: str) -> str:
+def core_name(name: str) -> str:
     """What all the spellings of one tap share."""
-    return _MOE.sub(r"\1.mlp", _WRAPPERS.sub("", name))
+    return _MOE.sub(r"\1.mlp", _WRAPPERS.sub("", _INNER_WRAPPERS.sub("", name)))
 
 
-def with_inferred_names(dump: Dump, known: Collection[str]) -> Dump:
-    """Rename what can only mean one of the `known` taps. `Dump.spelling` keeps the dump's names.
+def _fits(shape: tuple[int, ...], tap: Any) -> bool:
+    """Whether a tensor's rows can be a tap's. Padding may widen the logits or a choice of keys."""
+    width = math.prod(tap.shape)
+    if len(shape) < 2:
+        return math.prod(shape) % width == 0 or tap.kind == "choice"
+    padded = tap.kind == "choice" or (
+        tap.name.endswith(("logits", "lm_head")) and shape[-1] > width
+    )
+    return padded or width in accumulate(reversed(shape), mul)
 
-    A name stays as it is if it fits several taps, or if another name fits the same tap.
+
+def with_inferred_names(dump: Dump, taps: Mapping[str, Any]) -> Dump:
+    """Rename what can only mean one of the `taps`. `Dump.spelling` keeps the dump's names.
+
+    A guess must fit the tap's width. Of several names for one tap, the first is taken.
     """
-    taps, by_core = set(known), defaultdict(list)
+    by_core, entries, aside = defaultdict(list), dict(dump.entries), dict(dump.set_aside)
     for tap in taps:
-        by_core[_core(tap)].append(tap)
+        by_core[core_name(tap)].append(tap)
+    # Ports wrap their models in other ways, so even the exact name of a wrapper is a guess.
+    for name in [n for n in entries if n in taps and re.fullmatch(_WRAPPER, core_name(n))]:
+        if not _fits(dump.shape(name), taps[name]):
+            aside[entries.pop(name).spelling] = "a wrapper's output, of another width than ours"
     # In a dump of the tower alone, a bare `layers.0` is not the decoder's.
     prefix = "vision_tower." if "patch_embed" in dump else ""
-    inferred = {}
-    for name in dump.keys() - taps - INPUTS.keys() - ALIASES.keys():
+    for name in sorted(dump.keys() - taps.keys() - INPUTS.keys() - ALIASES.keys()):
         bare = not _WRAPPERS.match(name)[0]  # type: ignore[index]
-        fits = by_core.get(_core(prefix + name if bare else name), [])
-        if len(fits) == 1 and fits[0] not in dump:
-            inferred[name] = fits[0]
-    claims = Counter(inferred.values())
-    renamed = {name: tap for name, tap in inferred.items() if claims[tap] == 1}
-    entries = {renamed.get(name, name): entry for name, entry in dump.entries.items()}
-    return Dump(dump.where, entries, dump.notes)
+        fits = by_core.get(core_name(prefix + name if bare else name), [])
+        if len(fits) == 1 and fits[0] not in entries and _fits(dump.shape(name), taps[fits[0]]):
+            entries[fits[0]] = entries.pop(name)
+    return Dump(dump.where, entries, replace(dump.notes, set_aside=aside))

@@ -14,13 +14,19 @@ INPUTS = {
     "attention_mask": 2,
     "position_ids": 2,
     "cu_seqlens": 1,
+    "sequence_ids": 2,
     "step_lengths": 1,
     "previous_rows": 1,
     "request_ids": 1,
     "logit_positions": 2,
     BATCH_SIZE: 1,
 }
-ALIASES = dict.fromkeys(["grid_thw", "image_grid_thw", "image_grid_hws", "grid_hws"], "grid_thws")
+ALIASES = {
+    **dict.fromkeys(["grid_thw", "image_grid_thw", "image_grid_hws", "grid_hws"], "grid_thws"),
+    **dict.fromkeys(["cu_seq_lens", "cu_seq_lens_q", "cu_seqlens_q"], "cu_seqlens"),
+    **dict.fromkeys(["seq_idx", "document_ids", "doc_ids", "segment_ids"], "sequence_ids"),
+}
+PACKING = [n for n in (*INPUTS, *ALIASES) if ALIASES.get(n, n) in ("cu_seqlens", "sequence_ids")]
 
 
 def input_names(dump: Mapping[str, Tensor]) -> dict[str, str]:

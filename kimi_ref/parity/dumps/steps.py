@@ -20,6 +20,8 @@ from kimi_ref.parity.dumps.entry import (
     join_calls,
     put,
 )
+from kimi_ref.parity.dumps.history import History, follow_calls, overwritten_token
+from kimi_ref.parity.dumps.inputs import PACKING
 from kimi_ref.parity.dumps.metadata import Notes
 from kimi_ref.parity.dumps.passes import join_traffic
 from kimi_ref.parity.dumps.traffic import ASK, Segment, segments_from_positions
@@ -52,30 +54,6 @@ def _rows(entry: Entry) -> Tensor:
     return torch.atleast_2d(entry.read().cpu())
 
 
-def _mask(passes: list[Entries], steps: Steps) -> Tensor:
-    """Each pass's mask may cover the cached tokens again."""
-    pieces = []
-    for entries, length in zip(passes, steps.lengths, strict=True):
-        piece = torch.ones(steps.batch, length, dtype=torch.long)
-        if "attention_mask" in entries:
-            if (given := _rows(entries["attention_mask"])[:, -length:]).shape != piece.shape:
-                raise InputError(f"attention_mask: expected shape {list(piece.shape)} in its pass")
-            piece = given.long()
-        pieces.append(piece)
-    return torch.cat(pieces, 1)
-
-
-def _are_default(positions: list[Entry | None], mask: Tensor, steps: Steps) -> bool:
-    for entry, real, count in zip(
-        positions, mask.split(steps.lengths, 1), mask.cumsum(1).split(steps.lengths, 1), strict=True
-    ):
-        if entry and (given := _rows(entry)).shape not in (real.shape, real[:1].shape):
-            return False
-        if entry and ((given != count - 1) & (real != 0)).any():
-            return False
-    return True
-
-
 def _flat_segments(positions: list[Entry | None], steps: Steps) -> list[list[Segment]]:
     if not all(positions):
         raise InputError("positions: every forward pass needs them, or none")
@@ -89,27 +67,19 @@ def _packing(positions: Entry, length: int) -> Tensor | None:
     return F.pad(starts, (0, 1), value=length) if len(starts) > 1 else None
 
 
-def _rolled_back(
-    passes: list[Entries], steps: Steps, cached: Sequence[int | None]
-) -> list[list[Segment]] | None:
-    """A batch's requests, if some pass drops tokens from the cache, as after rejected drafts.
+def _inferred_traffic(passes: list[Entries], found: list[list[Segment]], notes: Notes) -> Entries:
+    joined = join_traffic(passes, found, notes.set_aside)
+    if overwritten := overwritten_token(joined, found):
+        notes.contradictions["position_ids"] = overwritten
+    return joined
 
-    The length of a pass's cache says so. Where that is unknown, its positions do.
-    """
-    masks = _mask(passes, steps).split(steps.lengths, 1)
-    held, found, dropped = masks[0][:, :0], [], False  # the mask of what is in the cache
-    for number, (entries, mask, count) in enumerate(zip(passes, masks, cached, strict=True)):
-        starts = held[:, :count].sum(1)
-        if count is None and number and (given := entries.get("position_ids")):
-            positions = _rows(given)[:, -mask.shape[1] :].expand_as(mask)
-            starts = starts.minimum(positions.gather(1, mask.argmax(1, keepdim=True))[:, 0])
-            starts = starts.where(mask.any(1), held.sum(1))
-        dropped |= bool((starts < held.sum(1)).any())
-        held = held[:, :count] * (held[:, :count].cumsum(1) <= starts[:, None])
-        held = torch.cat([held, mask], dim=1)
-        rows = enumerate(zip(starts.tolist(), mask.sum(1).tolist(), strict=True))
-        found.append([Segment(row, start, length) for row, (start, length) in rows if length])
-    return found if dropped else None
+
+def _positions_of_steps(prefill: Entries, history: History) -> Tensor:
+    """Only the model knows how many tokens media add, so such a prefill gets no default here."""
+    first, *later = history.positions
+    if "position_ids" in prefill:
+        return torch.cat([_rows(prefill["position_ids"]).long().expand(len(first), -1), *later], 1)
+    return torch.cat(later if "pixel_values" in prefill else history.positions, 1)
 
 
 def _logit_positions(passes: list[Entries], steps: Steps, packing: Tensor | None) -> Tensor | None:
@@ -202,22 +172,35 @@ def join_passes(
         if len(passes) > 1 and not all(is_media(name) for entries in passes for name in entries):
             raise InputError("input_ids: every forward pass needs them, or every one inputs_embeds")
         return _join_taps(passes, None, set_aside)
+    if len(passes) > 1 and (packing_names := [n for n in PACKING if any(n in x for x in passes)]):
+        raise InputError(f"{packing_names[0]}: the sequences are packed in several passes; {ASK}")
     derived: dict[str, Tensor | None] = {}
-    positions = [entries.get("position_ids") for entries in passes]
-    mask, packing = _mask(passes, steps), None
-    if not steps.flat and (found := _rolled_back(passes, steps, cached or [None] * len(passes))):
-        return join_traffic(passes, found, set_aside)
-    if _are_default(positions, mask, steps):
-        derived["position_ids"] = None  # they say nothing, and would not count inserted media
-    elif steps.flat and positions[0] and not any("cu_seqlens" in entries for entries in passes):
+    positions, packing = [entries.get("position_ids") for entries in passes], None
+    history = follow_calls(passes, steps.batch, steps.lengths, cached or [None] * len(passes))
+    if steps.flat and (history.rolls_back or not history.by_default) and positions[0]:
         if len(passes) > 1 or positions[0].read().flatten()[0] != 0:
-            return join_traffic(passes, _flat_segments(positions, steps), set_aside)
-        derived["cu_seqlens"] = packing = _packing(positions[0], steps.lengths[0])
+            return _inferred_traffic(passes, _flat_segments(positions, steps), notes)
+        if not passes[0].keys() & PACKING:
+            derived["cu_seqlens"] = packing = _packing(positions[0], steps.lengths[0])
+    elif history.contradiction:
+        notes.contradictions["attention_mask"] = history.contradiction
+    if history.rolls_back:
+        masks = ({"attention_mask": Entry.of("attention_mask", x)} for x in history.masks)
+        passes = [entries | mask for entries, mask in zip(passes, masks, strict=True)]
+        joined = _inferred_traffic(passes, history.segments, notes)
+        if not history.by_default:
+            given = [
+                at[mask != 0] for at, mask in zip(history.positions, history.masks, strict=True)
+            ]
+            joined["position_ids"] = Entry.of("position_ids", torch.cat(given))
+        return joined
+    if history.by_default:
+        derived["position_ids"] = None  # they say nothing, and would not count inserted media
     if len(passes) > 1:
-        if any("cu_seqlens" in entries for entries in passes):
-            raise InputError(f"cu_seqlens: the sequences are packed in several passes; {ASK}")
         derived["step_lengths"] = torch.tensor(steps.lengths)
-        derived["attention_mask"] = None if mask.all() else mask
+        derived["attention_mask"] = None if (mask := torch.cat(history.masks, 1)).all() else mask
+        if not history.by_default:
+            derived["position_ids"] = _positions_of_steps(passes[0], history)
     if (kept := _logit_positions(passes, steps, packing)) is not None:
         derived["logit_positions"] = kept
     taps = [{name: e for name, e in entries.items() if name not in derived} for entries in passes]

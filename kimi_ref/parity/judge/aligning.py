@@ -48,8 +48,17 @@ def _nests(shape: Iterable[int], leading: tuple[int, ...], row: tuple[int, ...])
 class AlignedDump:
     """`taps` are those that the dump holds, and `judged` those of them in the chosen part."""
 
-    def __init__(self, model: Kimi, dump: Dump, part: Part, padded: bool = False) -> None:
+    def __init__(
+        self,
+        model: Kimi,
+        dump: Dump,
+        part: Part,
+        padded: bool = False,
+        as_given: bool = False,
+        partial: bool = False,
+    ) -> None:
         self.model, self.source, self.part, self.padded = model, dump, part, padded
+        self.partial = partial  # its taps are all that the user asks about
         self.table, self.units = tap_table(model.config), units_of(model.config)
         inputs = input_names(dump)
         if inputs.keys() >= {"input_ids", "inputs_embeds"}:
@@ -61,7 +70,7 @@ class AlignedDump:
         if not self.judged:
             raise InputError(self._nothing_to_judge())
         self.incomplete = False  # an input is absent, and NaN stands for what it would give
-        self.case = self._plan(inputs)
+        self.case = self._plan(inputs, as_given)
         self.head_positions = self._head_positions()
         self._frames: dict[Rows, Frame] = {}
         self._recent: dict[str, Tensor] = {}
@@ -115,7 +124,7 @@ class AlignedDump:
             f"nothing to judge: it holds no tap that this model has (see `kimi-ref taps`){listed}"
         )
 
-    def _plan(self, names: dict[str, str]) -> Case:
+    def _plan(self, names: dict[str, str], as_given: bool) -> Case:
         given = read_inputs(self.model, self.source, names)
         inputs, unknown = dict(given), torch.tensor(torch.nan)
         halves = {self.units[tap.unit].half for tap in self.taps.values()}
@@ -125,7 +134,7 @@ class AlignedDump:
             inputs["inputs_embeds"] = unknown.expand(*tokens, self.model.config.text.width)
         if "vision" in halves and "grid_thws" not in given:
             raise InputError("grid_thws: missing, and the vision taps cannot be judged without it")
-        case = plan_case(self.model, inputs, self.padded)
+        case = plan_case(self.model, inputs, self.padded, by_positions=not as_given)
         refuse_non_finite(given, case)
         if (vision := self.model.config.vision) and case.grids and "pixel_values" not in given:
             if "vision" in halves or case.prompt:
@@ -214,6 +223,8 @@ class AlignedDump:
         if self.padded and tap.rows == "logits" and len(shape) > 1 and shape[-1] > row[0]:
             row = (shape[-1],) if tap.kind == "output" else row  # a padded vocabulary
         options = [frame.leading, (int(frame.held.sum()),)]  # the second: padding left out
+        if (batch_rows := self.case.packed_rows) > 1 and len(frame.leading) > 1:
+            options.append((batch_rows, frame.leading[1] // batch_rows))
         rows = math.prod(shape) // math.prod(row)
         if self.padded and rows > math.prod(frame.leading):
             batch = frame.leading[:-1] if len(shape) > len(row) + 1 else ()

@@ -4,8 +4,11 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
 
+from kimi_ref.parity.dumps.entry import HEAD_TAP
+from kimi_ref.parity.dumps.inference import core_name
+from kimi_ref.parity.dumps.names import BY_THE_MAP
 from kimi_ref.parity.judge.aligning import AlignedDump
-from kimi_ref.parity.judge.unrecognised import is_numbered, unknown_names
+from kimi_ref.parity.judge.unrecognised import layer_number, unknown_names
 from kimi_ref.parity.report.results import TapResult
 from kimi_ref.parity.taps.table import Tap, Unit
 from kimi_ref.weights.part import format_ranges
@@ -35,28 +38,29 @@ def stretch_of(dump: AlignedDump, stage: Sequence[Tap]) -> str | None:
     return ", ".join(_in_words(dump.units[n] for n in units))
 
 
-def _answered(dump: AlignedDump, results: Sequence[TapResult]) -> dict[int, list[bool]]:
-    """For each unit that the inputs reach, whether each of its pieces was judged."""
-    status, case = {result.tap: result.status for result in results}, dump.case
+def _covered(dump: AlignedDump, results: Sequence[TapResult]) -> dict[str, bool]:
+    """For each standard output that the inputs reach, whether a judged tap answers for it."""
+    judged, case = {result.tap for result in results if result.status != "given"}, dump.case
     covered: dict[str, bool] = {}
     answered = False  # walking backwards: whether the next tap that the dump holds was judged
     for tap in reversed(dump.table.values()):
         if tap.rows == "merged" and tap.name == dump.units[tap.unit].output and not case.prompt:
             answered = False  # the text did not use these features
         if tap.name in dump.taps and tap.kind in ("output", "input") and tap.rows != "ids":
-            answered = status.get(tap.name, "given") != "given"
-        alias = tap.name == "logits" and "logits" not in dump.taps
-        if tap.standard and tap.kind == "output" and not alias:
-            covered[tap.name] = answered
-    head = dump.units[-1].paths[-1]
-    covered["logits"] = any(
-        status.get(n, "given") != "given" for n in ("logits", head, "language_model")
-    )
+            answered = tap.name in judged
+        reached = case.grids or dump.units[tap.unit].half == "text"
+        if tap.standard and tap.kind == "output" and reached:
+            last = {f"{tap.name}.o_proj", f"{tap.name}.down_proj"}  # are their branch's output
+            covered[tap.name] = answered or bool(last & judged)
+    covered["logits"] = bool(judged & {"logits", dump.units[-1].paths[-1], "language_model"})
+    return covered
+
+
+def _answered(dump: AlignedDump, results: Sequence[TapResult]) -> dict[int, list[bool]]:
+    """For each unit that the inputs reach, whether each of its pieces was judged."""
     by_unit: dict[int, list[bool]] = {}
-    for name, judged in covered.items():
-        unit = dump.table[name].unit
-        if case.grids or dump.units[unit].half == "text":
-            by_unit.setdefault(unit, []).append(judged)
+    for name, judged in _covered(dump, results).items():
+        by_unit.setdefault(dump.table[name].unit, []).append(judged)
     for result in results:  # a tap inside a branch answers for some of its unit
         if result.status != "given" and (unit := dump.table[result.tap].unit) in by_unit:
             by_unit[unit].append(True)
@@ -77,27 +81,72 @@ def judged_part(dump: AlignedDump, results: Sequence[TapResult]) -> str | None:
     return ", ".join(phrases) or "the embedding"
 
 
-def overlooked(dump: AlignedDump, results: Sequence[TapResult]) -> str | None:
-    """Why there can be no pass, if no layer was judged while tensors like layers' went unread."""
-    by_unit, config, source = _answered(dump, results), dump.model.config, dump.source
-    shapes = {name: source.shape(name) for name in unknown_names(source, dump.table)}
-    for kind, noun in _NOUNS.items():
-        units = [n for n in by_unit if dump.units[n].kind == kind]
-        units = [n for n in units if dump.part.holds(dump.units[n].paths[0])]
-        if not units or any(any(by_unit[n]) for n in units):
-            continue
-        if kind == "block" and config.vision:
-            width, rows = config.vision.width, dump.case.patches
-        else:  # without its inputs, the text's length is unknown, and any will do
-            width, rows = config.text.width, 1
-        alike = [
-            source.spelling(name)
-            for name, shape in shapes.items()
-            if math.prod(shape) >= rows * width
-            and (width in shape or (len(shape) == 1 and shape[0] % width == 0))
-        ]
-        if kind == "layer" and dump.case.layout:
-            alike += filter(is_numbered, source.set_aside)
-        if alike:
-            return f"no {noun} was judged, and what may be their taps went unread, as {alike[0]}"
-    return None
+def _rivals(dump: AlignedDump) -> Iterator[str]:
+    """One tap under two names, with different values: only one of them was judged."""
+    source, held = dump.source, {core_name(tap.name): tap.name for tap in dump.judged}
+    for name in unknown_names(source, dump.table):
+        if (tap := held.get(core_name(name))) and source.shape(name)[-1:] == source.shape(tap)[-1:]:
+            if not source[name].double().flatten().equal(source[tap].double().flatten()):
+                yield (
+                    f"{source.spelling(name)} and {source.spelling(tap)} differ, and either may be "
+                    "the tap; set one aside with --names"
+                )
+
+
+def _unread(dump: AlignedDump, missed: Sequence[Tap], any_branch: bool) -> Iterator[str]:
+    """Tensors that were not judged, and that look like a tap for which nothing answers."""
+    source, cores = dump.source, {core_name(tap.name) for tap in missed}
+    layered = [tap for tap in missed if dump.units[tap.unit].kind in _NOUNS]
+    numbers = {dump.units[tap.unit].number for tap in layered}
+    widths = {math.prod(tap.shape) for tap in missed}
+    for name in unknown_names(source, dump.table):
+        shape, number = source.shape(name), layer_number(source.spelling(name))
+        alike = any(w in shape or (len(shape) == 1 and shape[0] % w == 0) for w in widths)
+        alike &= math.prod(shape) >= min(widths, default=0)
+        if core_name(name) in cores or (alike and (number in (None, *numbers) or not any_branch)):
+            yield source.spelling(name)
+    for name, reason in source.set_aside.items():  # a map's are the user's choice, as a rule
+        if core_name(name) in cores or layer_number(name) in numbers:
+            yield from [name] if reason != BY_THE_MAP or not any_branch else []
+        elif HEAD_TAP.fullmatch(core_name(name)) and "logits" in cores and reason != BY_THE_MAP:
+            yield name
+
+
+def _is_one_module(dump: AlignedDump) -> bool:
+    """Whether the dump is a module's input and output, with no run around them."""
+    first = next(iter(dump.taps.values()))
+    inside = all(f"{name}.".startswith(f"{first.module}.") for name in dump.taps)
+    ends = {first.module, f"{first.module}.topk_idx"} & dump.taps.keys()
+    return dump.incomplete and first.kind == "input" and inside and bool(ends)
+
+
+def overlooked(dump: AlignedDump, results: Sequence[TapResult], partial: bool) -> str | None:
+    """Why there can be no pass, although every tap that was judged may be right.
+
+    `partial` is the user's word that the dump's taps are all that is asked about.
+    """
+    wanted = {
+        dump.table[name]: judged
+        for name, judged in _covered(dump, results).items()
+        if dump.part.holds(dump.table[name].module)
+    }
+    missed = [tap for tap, judged in wanted.items() if not judged]
+    reached = {dump.units[tap.unit] for tap, judged in wanted.items() if judged and tap.is_branch}
+    if rival := next(_rivals(dump), None):
+        return rival
+    if unread := next(_unread(dump, missed, bool(reached)), None):
+        what = "some of the model was not judged" if reached else "no layer was judged"
+        return f"{what}, and what may be its taps went unread, as {unread}; see --names"
+    if partial or _is_one_module(dump):
+        return None
+    asked = [x for x in dump.units if x.kind == "layer" and x.number in (dump.part.layers or ())]
+    if absent := [unit for unit in asked if unit not in reached]:
+        where = f" of {', '.join(_in_words(absent))}"
+    elif reached:
+        return None
+    else:
+        where = ""
+    return (
+        f"no tap answers for an attention or feed-forward branch{where}; add taps, or give "
+        "--partial to ask about these alone"
+    )

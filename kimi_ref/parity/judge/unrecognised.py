@@ -31,6 +31,7 @@ def unrecognised(dump: Dump, taps: Collection[str]) -> dict[str, list[str]]:
     }
 
 
-def is_numbered(name: str) -> bool:
-    """Whether a name holds a number, as those of a layer's tensors do in any engine."""
-    return re.search(r"(?<![A-Za-z\d])\d|(layer|block|blk)s?\d", name) is not None
+def layer_number(name: str) -> int | None:
+    """The number that a layer's tensors have in their names, in any engine."""
+    found = re.search(r"(?:(?<![A-Za-z\d:])|layers?|blocks?|blks?)(\d{1,9})", name)
+    return int(found[1]) if found else None

@@ -1,8 +1,10 @@
 """The results of judging a dump, as plain data."""
 
 import math
-from dataclasses import asdict, dataclass, field
-from typing import Any, Literal
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any, Literal, Self
+
+from kimi_ref import __version__
 
 FORMAT_VERSION = 1
 Verdict = Literal["pass", "fail", "inconclusive"]
@@ -143,13 +145,26 @@ class Findings:
             found[measure.test] = max(found.get(measure.test, 0), 2 * measure.usual_budget)
         return found
 
+    def failing_first(self, failure: Failure, result: TapResult | None = None) -> Self:
+        """With a failure in the inputs, which come before every tap."""
+        result = result or TapResult(name=failure.name, tap=failure.name, status="fail")
+        return replace(
+            self,
+            taps=(result, *self.taps),
+            explanations=failure.explanations,
+            pattern=failure.pattern,
+            failures=(failure, *self.failures),
+            error_map=None,
+        )
+
     def to_dict(self) -> dict[str, Any]:
         """Strict JSON: an error that is not finite becomes null."""
         summary = ("verdict", "first_failure", "diagnosis", "taps_to_add", "flips")
         figures = ("budget_used", "largest_budget", "sensitivity")
         document = {name: getattr(self, name) for name in summary + figures}
+        versions = {"format_version": FORMAT_VERSION, "kimi_ref_version": __version__}
         details = {name: value for name, value in asdict(self).items() if name != "error_map"}
-        return _strict({"format_version": FORMAT_VERSION} | document | details)
+        return _strict(versions | document | details)
 
 
 def _strict(value: Any) -> Any:

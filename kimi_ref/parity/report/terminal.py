@@ -100,7 +100,7 @@ def _failure(report: Findings, failure: Failure) -> Iterator[tuple[str, str]]:
     for explanation in failure.explanations:
         yield "Diagnosis", explanation.name
         yield "Fix", explanation.fix
-    if report.diagnosed and not failure.explanations:
+    if report.diagnosed and not failure.explanations and tap.budget_used:
         yield "Diagnosis", "no known mistake reproduces it"
     yield from (("Pattern", line) for line in failure.pattern)
     if failure.passes_with:

@@ -12,11 +12,15 @@ from kimi_ref.errors import InputError
 from kimi_ref.limits import check_limit
 from kimi_ref.model import Kimi
 from kimi_ref.parity.dumps import Dump, MalformedTensor
-from kimi_ref.parity.dumps.inputs import BATCH_SIZE, INPUTS
+from kimi_ref.parity.dumps.inputs import BATCH_SIZE, INPUTS, PACKING
+from kimi_ref.parity.dumps.packing import numbered_mask, packed
+from kimi_ref.parity.dumps.traffic import NO_ROW
 from kimi_ref.parity.taps.forest import Forest
 from kimi_ref.text.layout import Layout
 from kimi_ref.text.prompt import Prompt
 from kimi_ref.vision.geometry import checked_grids, token_counts
+
+Place = tuple[int, int]  # a request, and a position in it
 
 
 @dataclass(frozen=True)
@@ -31,6 +35,9 @@ class Case:
     steps: list[slice]
     logit_positions: Tensor | None  # [B, P]
     forest: Forest | None = None  # of serving traffic, whose steps are the engine's passes
+    packed_rows: int = 1  # how many rows of packed documents were laid end to end
+    # A request, its own picture, and the different one in the prefix that it took.
+    mistaken_media: tuple[tuple[int, int, int], ...] = ()
 
     @property
     def patches(self) -> int:
@@ -112,12 +119,14 @@ def _checked(name: str, value: Tensor) -> Tensor:
         raise MalformedTensor(name, "is empty")
     if INPUTS[name] == 1:
         return value.flatten()
+    if name == "attention_mask" and value.ndim > 2:
+        value = value if (numbers := numbered_mask(value)) is None else numbers
     if name != "pixel_values":
         value = value[(None,) * max(0, INPUTS[name] - value.ndim)]
         if value.ndim != INPUTS[name]:
             raise MalformedTensor(name, f"expected {INPUTS[name]} axes, got {list(value.shape)}")
-    if name == "attention_mask" and not ((value == 0) | (value == 1)).all():
-        raise MalformedTensor(name, "expected 1 on tokens and 0 on padding")
+    if name == "attention_mask" and (value < 0).any():
+        raise MalformedTensor(name, "expected 1 on tokens, or their document, and 0 on padding")
     return value
 
 
@@ -137,7 +146,7 @@ def _pixels(model: Kimi, pixels: Tensor, patches: int, padded: bool) -> Tensor:
 
 def _check_token_counts(inputs: Mapping[str, Tensor], batch: int, ids: int) -> None:
     """The model checks these too, but its refusal could not name the file that holds them."""
-    allowed = {"attention_mask": [(batch, ids)]}
+    allowed = {"attention_mask": [(batch, ids)], "sequence_ids": [(batch, ids)]}
     if "grid_thws" not in inputs:  # with media, positions count the inserted tokens too
         allowed["position_ids"] = [(batch, ids), (1, ids)]
     for name, shapes in allowed.items():
@@ -168,15 +177,56 @@ def _logit_positions(positions: Tensor | None, real: Tensor) -> Tensor | None:
     return (positions % tokens).expand(batch, -1).to(real.device)
 
 
-def _traffic_prompt(model: Kimi, ids: Tensor, forest: Forest, features: int) -> Prompt:
-    """The media go to the requests in ascending order. A row computed again takes the same."""
-    tokens, config = ids[0].tolist(), model.config
-    rows = [row for row, token in enumerate(tokens) if token == config.media_token_id]
-    places = [(forest.requests[row], forest.depths[row]) for row in rows]
-    feature_of = {place: n for n, place in enumerate(sorted(set(places)))}
-    if len(feature_of) != features:
-        cause = f"has {len(feature_of)} media placeholders; traffic needs one per media token"
+def _media_rows(model: Kimi, ids: Tensor, forest: Forest, features: int) -> dict[Place, int]:
+    """For each media token in order, its request and position -> the row that computed it.
+
+    The media go to the requests in ascending order. Those in a prefix that a request takes from
+    another are given once, or else once more for every such request.
+    """
+    is_media = (ids[0] == model.config.media_token_id).tolist()
+    rows = {_place(forest, row): row for row, media in enumerate(is_media) if media}
+    own = len(rows)
+    for segment in forest.segments if own < features else ():
+        request, row = forest.requests[segment.start], forest.previous[segment.start]
+        while row != NO_ROW and forest.takes_a_prefix(segment.start):
+            if is_media[row]:
+                rows.setdefault((request, forest.depths[row]), row)
+            row = forest.previous[row]
+    if len(rows) != features:
+        cause = f"has {own} media placeholders; traffic needs one per media token"
         raise MalformedTensor("input_ids", f"{cause}, which is {features}")
+    return dict(sorted(rows.items()))
+
+
+def _place(forest: Forest, row: int) -> Place:
+    return forest.requests[row], forest.depths[row]
+
+
+def _mistaken_media(
+    rows: dict[Place, int],
+    forest: Forest,
+    pixels: Tensor,
+    grids: list[list[int]],
+    counts: list[int],
+) -> tuple[tuple[int, int, int], ...]:
+    items = dict(
+        zip(rows, (n for n, count in enumerate(counts) for _ in range(count)), strict=True)
+    )
+    pictures = pixels.split([t * h * w for t, h, w in grids])
+    pairs = {(at[0], items[at], items[_place(forest, row)]) for at, row in rows.items()}
+    return tuple(
+        (request, own, other)
+        for request, own, other in sorted(pairs)
+        if own != other and (grids[own] != grids[other] or not pictures[own].equal(pictures[other]))
+    )
+
+
+def _traffic_prompt(model: Kimi, ids: Tensor, forest: Forest, media: list[Place]) -> Prompt:
+    """A row that is computed again takes the same media token."""
+    tokens, config, features = ids[0].tolist(), model.config, len(media)
+    rows = [row for row, token in enumerate(tokens) if token == config.media_token_id]
+    places = [_place(forest, row) for row in rows]
+    feature_of = {place: n for n, place in enumerate(media)}
     source = torch.arange(ids.numel(), device=model.device)
     if config.zero_pad_embeddings:
         pads = [row for row, token in enumerate(tokens) if token == config.pad_token_id]
@@ -190,7 +240,7 @@ def _traffic_case(
     model: Kimi, inputs: dict[str, Tensor], source: str, grids: list[list[int]], counts: list[int]
 ) -> Case:
     batch, rows = inputs[source].shape[:2]
-    if batch > 1 or inputs.keys() & {"attention_mask", "cu_seqlens"}:
+    if batch > 1 or inputs.keys() & {"attention_mask", *PACKING}:
         cause = (
             "describes one row of tokens, so there can be no batch, attention_mask or cu_seqlens"
         )
@@ -203,15 +253,36 @@ def _traffic_case(
     positions = inputs.get("position_ids", torch.tensor([forest.depths]))
     layout, prompt = model.plan(**{source: inputs[source]}, position_ids=positions)  # type: ignore[arg-type]
     requests = layout.sequences.new_tensor([forest.requests]).unique(return_inverse=True)[1]
+    mistaken: tuple[tuple[int, int, int], ...] = ()
     if grids and source == "input_ids":
-        prompt = _traffic_prompt(model, inputs[source], forest, sum(counts))
+        rows_of = _media_rows(model, inputs[source], forest, sum(counts))
+        prompt = _traffic_prompt(model, inputs[source], forest, list(rows_of))
+        if (pixels := inputs.get("pixel_values")) is not None:
+            mistaken = _mistaken_media(rows_of, forest, pixels, grids, counts)
     kept = _logit_positions(inputs.get("logit_positions"), layout.real)
     layout = layout._replace(sequences=requests)
-    return Case(inputs, grids, counts, layout, prompt, passes, kept, forest)
+    return Case(inputs, grids, counts, layout, prompt, passes, kept, forest, 1, mistaken)
 
 
-def plan_case(model: Kimi, given: Mapping[str, Tensor], padded: bool = False) -> Case:
-    """With `padded`, rows past those that the grids or `cu_seqlens` call for are dropped."""
+def _with_prefill_positions(model: Kimi, inputs: dict[str, Tensor]) -> Tensor:
+    """After a prefill with media, positions may be given for the later steps alone."""
+    given, steps = inputs["position_ids"], inputs["step_lengths"]
+    if "input_ids" not in inputs or given.shape[1] != steps[1:].sum():
+        return given
+    planned = {n: inputs[n] for n in ("input_ids", "grid_thws", "attention_mask") if n in inputs}
+    default = model.plan(**planned).layout.positions.to(given)  # type: ignore[arg-type]
+    return torch.cat([default[: len(given), : -given.shape[1]], given], 1)
+
+
+def plan_case(
+    model: Kimi, given: Mapping[str, Tensor], padded: bool = False, by_positions: bool = False
+) -> Case:
+    """Check the inputs, and lay out the tokens.
+
+    Args:
+        padded: drop the rows past those that the grids or `cu_seqlens` call for.
+        by_positions: in a single call, positions that start again at 0 start another document.
+    """
     inputs = {name: _checked(name, value) for name, value in given.items()}
     vision, grids, counts = model.config.vision, [], []
     if inputs.keys() & {"pixel_values", "grid_thws"}:
@@ -231,7 +302,7 @@ def plan_case(model: Kimi, given: Mapping[str, Tensor], padded: bool = False) ->
             "attention_mask",
             "position_ids",
         }:
-            inputs[name] = inputs[name][:, : int(inputs["cu_seqlens"][-1])]
+            inputs[name] = inputs[name][:, : int(inputs["cu_seqlens"].max())]
 
     source = "inputs_embeds" if "inputs_embeds" in inputs else "input_ids"
     if source not in inputs:
@@ -249,13 +320,19 @@ def plan_case(model: Kimi, given: Mapping[str, Tensor], padded: bool = False) ->
         return _traffic_case(model, inputs, source, grids, counts)
     if "request_ids" in inputs:
         raise MalformedTensor("request_ids", "means nothing without previous_rows")
+    if inputs.keys() >= {"grid_thws", "position_ids", "step_lengths"}:
+        inputs["position_ids"] = _with_prefill_positions(model, inputs)
+    inputs = packed(inputs, source, by_positions and len(inputs.get("step_lengths", ())) < 2)
+    rows, ids = batch // len(inputs[source]), inputs[source].shape[1]
+    if rows > 1 and "step_lengths" in inputs and len(inputs.pop("step_lengths")) > 1:
+        raise MalformedTensor("step_lengths", "several rows of packed documents take one step")
     planned = (source, "grid_thws", "attention_mask", "position_ids", "cu_seqlens")
     layout, prompt = model.plan(**{name: inputs[name] for name in planned if name in inputs})  # type: ignore[arg-type]
     if not layout.real.any():
         raise InputError("attention_mask: every token is padding")
     steps = _steps(inputs.get("step_lengths"), ids, layout.real.shape[1])
     kept = _logit_positions(inputs.get("logit_positions"), layout.real)
-    return Case(inputs, grids, counts, layout, prompt, steps, kept)
+    return Case(inputs, grids, counts, layout, prompt, steps, kept, packed_rows=rows)
 
 
 def refuse_non_finite(inputs: Mapping[str, Tensor], case: Case) -> None:

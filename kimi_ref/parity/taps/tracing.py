@@ -113,6 +113,10 @@ def inputs_of(model: Kimi, dump: Dump) -> dict[str, Tensor]:
         names.pop("input_ids", None)
     with dump.naming_errors():
         inputs = read_inputs(model, dump, names)
+        if "position_ids" in inputs and "cu_seqlens" in (
+            read := plan_case(model, inputs, by_positions=True).inputs
+        ):
+            inputs = read
     if origin and origin.part.layers:
         feeding = _feeding_taps(model, Part.of(model.config, [min(origin.part.layers)], None), None)
         inputs |= {name: dump[name] for name in feeding if name in dump}
