@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from kimi_ref.weights.loading.loader import load
     from kimi_ref.weights.writing.writer import write_checkpoint
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "MISTAKES",
     "InputError",

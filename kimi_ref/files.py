@@ -5,8 +5,8 @@ import os
 import re
 import shutil
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -63,6 +63,32 @@ def _is_of_a_checkpoint(file: Path) -> bool:
     return head.startswith(b"GGUF") or (b"\0" in head[:64] and b".weight" in head)
 
 
+def _is_or_holds(path: Path, file: Path) -> bool:
+    """Under any of its names, such as a link's. A page in a folder is never read from there."""
+    with suppress(OSError, RuntimeError, ValueError):  # the argument names nothing
+        if not (path := path.expanduser()).is_dir():
+            return path.samefile(file)
+        inside = (x for glob in ("*", "*/*", "*/*/*") for x in path.glob(glob) if x.is_file())
+        return any(x.suffix != ".html" and x.samefile(file) for x in inside)
+    return False
+
+
+def refuse_overwriting(target: Path, inputs: Iterable[Path]) -> None:
+    with writing(target):
+        if target.is_file() and any(_is_or_holds(path, target) for path in inputs):
+            raise InputError(f"{target}: is one of the inputs, and would be overwritten")
+
+
+def _would_join_a_checkpoint(target: Path) -> bool:
+    """With no index, every safetensors file beside a config is read as one of its shards."""
+    if target.suffix != ".safetensors" or not target.with_name("config.json").is_file():
+        return False
+    names = ("model.safetensors", "model.safetensors.index.json")
+    shards = (path for path in target.parent.glob("*.safetensors") if path.is_file())
+    listed = any(target.with_name(name).exists() for name in names)
+    return not listed and any(map(_is_of_a_checkpoint, shards))
+
+
 @contextmanager
 def writing(target: Path) -> Iterator[None]:
     try:
@@ -82,6 +108,8 @@ def scratch_folder(target: Path) -> Path:
             return target
         if target.is_file() and _is_of_a_checkpoint(target):
             raise InputError(f"{target}: belongs to a checkpoint, and would be overwritten")
+        if _would_join_a_checkpoint(target):
+            raise InputError(f"{target}: would be read as a shard of the checkpoint beside it")
         if target.exists() and not target.is_file():  # a pipe or a device
             return Path(tempfile.gettempdir())
         folder = Path(os.path.realpath(target)).parent

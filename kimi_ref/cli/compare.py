@@ -4,15 +4,7 @@ import argparse
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from kimi_ref.cli.options import (
-    add_inputs,
-    add_part,
-    add_source,
-    emit,
-    given_inputs,
-    load_model,
-    refuse_overwriting,
-)
+from kimi_ref.cli.options import add_inputs, add_part, add_source, emit, given_inputs, load_model
 from kimi_ref.files import staged
 
 if TYPE_CHECKING:
@@ -60,9 +52,6 @@ def run(args: argparse.Namespace) -> int:
         from kimi_ref.parity.report.figures import require_matplotlib
 
         require_matplotlib()
-        stored = [file for name in (args.source, args.other) for file in Path(name).glob("*")]
-        kept = [file for file in stored if file.suffix != ".html"]
-        refuse_overwriting(args.html, [args.other, args.inputs, *(args.images or []), *kept])
     model = load_model(args)
     wants_cost = args.probe or args.ids or args.inputs or args.images
     inputs = given_inputs(args, model) if wants_cost else None

@@ -7,15 +7,7 @@ from contextlib import contextmanager
 from datetime import timedelta
 from pathlib import Path
 
-from kimi_ref.cli.options import (
-    EXIT_STATUS,
-    add_part,
-    add_source,
-    emit,
-    load_model,
-    pairs,
-    refuse_overwriting,
-)
+from kimi_ref.cli.options import EXIT_STATUS, add_part, add_source, emit, load_model, pairs
 from kimi_ref.files import staged
 
 
@@ -87,7 +79,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--partial",
         action="store_true",
-        help="ask about its taps alone, even if they answer for no attention or feed-forward branch",
+        help="ask about its taps alone, even if they cover no attention or feed-forward branch",
     )
     parser.add_argument("--no-diagnose", action="store_true", help="locate a failure, and no more")
     parser.add_argument("--html", type=Path, metavar="FILE", help="also write the report as a page")
@@ -119,7 +111,6 @@ def run(args: argparse.Namespace) -> int:
         from kimi_ref.parity.report.figures import require_matplotlib
 
         require_matplotlib()
-        refuse_overwriting(args.html, [*args.dump, *(args.images or []), *(args.names or [])])
     with _ranks(args) as rank:
         report = diff(
             load_model(args),

@@ -2,7 +2,6 @@
 
 import argparse
 import json
-from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -122,8 +121,3 @@ def given_inputs(args: argparse.Namespace, model: "Kimi") -> dict[str, Any]:
 
 def emit(args: argparse.Namespace, text: object, document: object) -> None:
     print(json.dumps(document, indent=2, allow_nan=False) if args.json else text, flush=True)
-
-
-def refuse_overwriting(out: Path, inputs: Iterable[str | Path | None]) -> None:
-    if any(path and Path(path).resolve() == out.resolve() for path in inputs):
-        raise InputError(f"{out}: is one of the inputs, and would be overwritten")

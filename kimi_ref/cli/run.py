@@ -11,7 +11,6 @@ from kimi_ref.cli.options import (
     emit,
     given_inputs,
     load_model,
-    refuse_overwriting,
 )
 
 
@@ -49,7 +48,6 @@ def run(args: argparse.Namespace) -> int:
     from kimi_ref.parity.mistakes import plant
     from kimi_ref.parity.taps.tracing import stream_trace
 
-    refuse_overwriting(args.out, [args.inputs, *(args.images or []), *Path(args.source).glob("*")])
     writer = TraceWriter(args.out)  # refuses a suffix before the model is loaded
     model = load_model(args, args.precision)
     inputs, shapes = given_inputs(args, model), {}

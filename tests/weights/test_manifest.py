@@ -35,7 +35,7 @@ def table(rows, ranges=0):
 
 
 def test_the_manifest_is_fresh():
-    stale = "run: python -m kimi_ref.weights.manifest kimi_ref/weights_manifest.json"
+    stale = "run: python -m kimi_ref.weights.manifest weights_manifest.json"
     assert manifest_text() == SHIPPED.read_text(), stale
 
 

@@ -14,7 +14,7 @@ from kimi_ref.backends.checking.results import Run
 from kimi_ref.backends.checking.shapes import Shape
 from kimi_ref.backends.checking.traffic import Traffic
 from kimi_ref.backends.serving.workload import workload_names
-from kimi_ref.errors import InputError
+from kimi_ref.errors import InputError, is_out_of_memory
 from kimi_ref.parity.diff import diff
 from kimi_ref.parity.dumps import MalformedTensor
 from kimi_ref.parity.dumps.inputs import ALIASES, INPUTS
@@ -77,6 +77,8 @@ class Trials:
         except InputError:
             raise
         except Exception as error:  # each runtime has its own kinds
+            if is_out_of_memory(error):  # says nothing of the port
+                raise
             cause = " ".join(f"{type(error).__name__}: {error}".split())[:500]
             self.hung |= isinstance(error, TimeoutError)
             run, dumped = Run(shape=shape, error=cause), inputs
