@@ -44,6 +44,11 @@ def recordings():
 
 
 @pytest.fixture(scope="session")
+def cases():
+    return Path(__file__).parent / "cases"
+
+
+@pytest.fixture(scope="session")
 def engines_python():
     """The interpreter of the environment with vLLM, SGLang and Triton."""
     python = Path(__file__).parents[1] / ".venv-engines/bin/python"

@@ -28,7 +28,8 @@ MISTAKES = {"decay-clamp": "kda-summed-decay-clamped", "routed-scale": "routed-s
         *(pytest.param(name, 2, marks=slow) for name in ("kimi-k2", "kimi-linear", "kimi-k3")),
     ],
 )
-def test_an_honest_engine_passes_under_real_traffic(release, ranks, engines_python):
+def test_an_honest_engine_passes_under_real_traffic(release, ranks, engines_python, monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "2")  # as in a plain shell: a forked rank then deadlocked
     model = kimi_ref.load(f"{release}-small")
     options = {"precision": "bfloat16", "correct": "all", "examples": 0, "ranks": ranks}
     result = check(model, "sglang", python=engines_python, **options)

@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from kimi_ref import __version__
 from kimi_ref.backends.checking.shapes import Shape
 from kimi_ref.backends.checking.traffic import Traffic
 from kimi_ref.parity.report import Report
@@ -107,6 +108,7 @@ class CheckResult:
         used = self.budget_used
         return {
             "format_version": FORMAT_VERSION,
+            "kimi_ref_version": __version__,
             "verdict": self.verdict,
             "first_failure": self.first_failure,
             "diagnosis": self.diagnosis,

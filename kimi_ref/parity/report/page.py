@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from html import escape
 from typing import TYPE_CHECKING
 
+from kimi_ref import __version__
 from kimi_ref.errors import printable
 from kimi_ref.parity.report.figures import depth_figure, failure_figure, has_matplotlib
 from kimi_ref.parity.report.results import Findings
@@ -78,7 +79,8 @@ def _sections(report: Findings, unfolded: bool) -> Iterator[str]:
 
 def fragment(body: str) -> str:
     """Styled so that it can stand inside another page, such as a notebook."""
-    return f'<style>{STYLE}</style><div class="kimi-ref">{body}</div>'
+    footer = f"<p><small>kimi-ref {__version__}</small></p>"
+    return f'<style>{STYLE}</style><div class="kimi-ref">{body}{footer}</div>'
 
 
 def document(title: str, body: str) -> str:
