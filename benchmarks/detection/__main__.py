@@ -1,7 +1,7 @@
 """Runs faulty and honest ports past the judge, and prints Markdown tables.
 
 faults     faults that the catalogue does not list, on seeded, harsh and trained weights
-targets    five named faults that are about as small as round-off
+targets    seven named faults that are about as small as round-off
 honest     ports with the arithmetic of GPU engines
 catalogue  every known mistake, with its diagnosis; always on the CPU
 
@@ -19,7 +19,6 @@ from pathlib import Path
 
 import torch
 
-import kimi_ref
 from benchmarks.detection.catalogue import catalogue_jobs, print_catalogue
 from benchmarks.detection.faults import FAULTS
 from benchmarks.detection.models import TRAINED
@@ -47,6 +46,7 @@ def _arguments() -> argparse.Namespace:
     add("--jobs", type=int, default=2, help="worker processes")
     add("--device", default="cpu")
     add("--keep", type=Path, help="a file of the catalogue's outcomes, to add to and resume from")
+    add("--verdicts", type=Path, help="a folder for each trial's result, in a file for each suite")
     args = parser.parse_args()
     for word in set(args.suites) - set(SUITES):
         try:
@@ -92,12 +92,16 @@ def main() -> None:
     for trial_id in (word for word in args.suites if word not in SUITES):
         run = trial(trial_id, args.device)
         print(f"{trial_id}: {run.recipe}\nthe fault starts at: {run.stage}")
-        print(kimi_ref.diff(run.model, run.dump))
+        print(run.judge(diagnose=True))
     with ProcessPoolExecutor(args.jobs, get_context("spawn"), torch.set_num_threads, (1,)) as pool:
         for suite, show in PRINTERS.items():
             if suite in args.suites and (ids := list(_ids(suite, args))):
                 running = pool.map(partial(judged, device=args.device), ids)
                 show(results := list(progress(running, suite, len(ids))))
+                if args.verdicts:
+                    args.verdicts.mkdir(parents=True, exist_ok=True)
+                    lines = (json.dumps(asdict(result)) + "\n" for result in results)
+                    (args.verdicts / f"{suite}.jsonl").write_text("".join(lines))
                 seconds = sum(result.seconds for result in results)
                 print(f"\n{len(ids):,} trials took {seconds:.0f} CPU-seconds.", flush=True)
         if "catalogue" in args.suites:

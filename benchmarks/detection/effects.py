@@ -5,7 +5,9 @@ those, with the fault and without. So the three values of the stage come from th
 """
 
 from collections import deque
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import takewhile
 
@@ -13,7 +15,7 @@ import torch
 from torch import Tensor
 
 import kimi_ref
-from benchmarks.detection.engines import use_arithmetic
+from benchmarks.detection.engines import AUTOCAST, use_arithmetic
 from benchmarks.detection.faults import plant
 from benchmarks.detection.recipes import Recipe
 from kimi_ref.model import Kimi
@@ -33,6 +35,17 @@ class Effect:
     @property
     def must_show(self) -> bool:
         return bool(((self.moved > LARGE) & (self.moved > ABOVE_ROUND_OFF * self.round_off)).any())
+
+
+@contextmanager
+def running(recipe: Recipe, golden: Kimi) -> Iterator[Kimi]:
+    """The recipe's port, which is good for one trace within this context."""
+    dtype, autocast = getattr(torch, recipe.precision), AUTOCAST in recipe.arithmetic
+    port = copy_of(golden, torch.float32 if autocast else dtype)
+    if recipe.fault:
+        plant(port, recipe.fault, recipe.gain, recipe.seed)
+    with torch.autocast(golden.device.type, dtype) if autocast else nullcontext():
+        yield port if autocast else use_arithmetic(port, recipe.arithmetic, recipe.seed)
 
 
 def _keep(calls: list[Tensor], value: Tensor) -> Tensor:
@@ -62,11 +75,10 @@ def effect_of(recipe: Recipe, golden: Kimi, inputs: dict[str, Tensor], stage: st
             hook(model, tap, partial(_feed, deque(values)))
         return model
 
-    port = copy_of(golden, getattr(torch, recipe.precision))
-    use_arithmetic(port, recipe.arithmetic, recipe.seed)
-    for tap, values in calls.items():
-        hook(port, tap, partial(_keep, values))
-    honest = rows(port)
+    with running(replace(recipe, fault=None), golden) as port:
+        for tap, values in calls.items():
+            hook(port, tap, partial(_keep, values))
+        honest = rows(port)
     right, wrong = rows(fed()), rows(plant(fed(), recipe.fault, recipe.gain, recipe.seed))
     size = right.norm(dim=-1).clamp(min=torch.finfo(right.dtype).tiny)
     return Effect((wrong - right).norm(dim=-1) / size, (honest - right).norm(dim=-1) / size)

@@ -34,6 +34,7 @@ from kimi_ref.text.moe import Experts, Router
 from kimi_ref.vision.encoder import Block
 
 RANKS = (8, 16, 32)
+AUTOCAST = "autocast"  # torch's own, on a float32 port; it goes with no other arithmetic
 
 
 def widened(x: Tensor) -> Tensor:

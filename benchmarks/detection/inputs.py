@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from benchmarks.detection.harsh import SINK_TOKEN
-from benchmarks.detection.trained import TOKENS
+from benchmarks.detection.models import FROM_SCRATCH, TRAINED
+from benchmarks.detection.trained import PASSAGE, TOKENS
 from kimi_ref.config import Config, VisionConfig
 from kimi_ref.vision.geometry import token_counts
 
@@ -25,10 +26,10 @@ def _media(vision: VisionConfig, flat: bool, generator: torch.Generator) -> dict
     return {"pixel_values": torch.cat(items), "grid_thws": grids}
 
 
-def inputs_of(kind: str, config: Config, seed: int, trained: bool = False) -> dict[str, Tensor]:
+def inputs_of(kind: str, config: Config, seed: int, model: str = "") -> dict[str, Tensor]:
     """`KINDS`, or "80-tokens": one prompt whose last three tokens are decoded."""
     draw, generator = random.Random(seed), torch.Generator().manual_seed(seed)
-    vision, inputs = config.vision, {}
+    vision, inputs, trained = config.vision, {}, model in TRAINED
     if vision and (trained or kind in ("batch", "flat-images")):
         inputs = _media(vision, kind == "flat-images", generator)
         if trained:
@@ -46,6 +47,10 @@ def inputs_of(kind: str, config: Config, seed: int, trained: bool = False) -> di
     if trained:
         length = min(length, TOKENS)
         ids = torch.arange(length).repeat(batch, 1)
+    elif model in FROM_SCRATCH:
+        text = torch.tensor(list(f"{PASSAGE} ".encode()))
+        starts = torch.randint(len(text), (batch, 1), generator=generator)
+        ids = text[(starts + torch.arange(length)) % len(text)]
     else:
         ids = torch.randint(1, ORDINARY_TOKENS, (batch, length), generator=generator)
         ids[:, 0] = SINK_TOKEN

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import lru_cache, partial
+from pathlib import Path
 
 import torch
 
@@ -14,6 +15,8 @@ from kimi_ref.presets import RELEASES, Storage, get_preset
 
 MANY_HEADS = "many-heads"  # K2's 64 heads, with 8 of 32 experts for each token
 SEEDED = (*RELEASES, MANY_HEADS)
+FROM_SCRATCH = ("trained-linear", "trained-k3")  # tiny presets that have learnt bytes of English
+CHECKPOINTS = Path(__file__).parents[2] / "tests" / "cases"
 WITH_KDA = tuple(name for name, preset in RELEASES.items() if preset.config.text.kda)
 WITH_TOWER = tuple(name for name, preset in RELEASES.items() if preset.config.vision)
 TRAINED = {
@@ -44,8 +47,10 @@ def _seeded(name: str, seed: int) -> tuple[Config, Weights]:
     return config, kimi_ref.load(source, torch.float32, seed=seed, on_demand=False).state_dict()
 
 
-@lru_cache(maxsize=len(TRAINED))
+@lru_cache(maxsize=len(TRAINED) + len(FROM_SCRATCH))
 def _trained(name: str, device: str) -> Kimi:
+    if name in FROM_SCRATCH:
+        return kimi_ref.load(CHECKPOINTS / name, on_demand=False).to(device)
     config, weights = TRAINED[name]()
     return assembled(config, edited(weights, (), 0)).to(device)
 
@@ -54,7 +59,7 @@ def golden_model(
     name: str, edits: tuple[str, ...] = (), seed: int = 0, device: str = "cpu"
 ) -> Kimi:
     """In float64. Trained models are shared between calls, and take no edits."""
-    if name in TRAINED:
+    if name not in SEEDED:
         return _trained(name, device)
     config, weights = _seeded(name, seed % 4)
     return assembled(config, edited(weights, edits, seed)).to(device)

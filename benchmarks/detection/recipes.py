@@ -8,11 +8,19 @@ t:one-head:0         the first seed of a target
 import random
 from dataclasses import dataclass, replace
 
-from benchmarks.detection.engines import ARITHMETIC
+from benchmarks.detection.engines import ARITHMETIC, AUTOCAST
 from benchmarks.detection.faults import FAULTS
 from benchmarks.detection.harsh import EDITS, KDA_EDITS
 from benchmarks.detection.inputs import KINDS
-from benchmarks.detection.models import MANY_HEADS, SEEDED, SMOLLM2, TRAINED, WITH_KDA, WITH_TOWER
+from benchmarks.detection.models import (
+    FROM_SCRATCH,
+    MANY_HEADS,
+    SEEDED,
+    SMOLLM2,
+    TRAINED,
+    WITH_KDA,
+    WITH_TOWER,
+)
 
 PRECISIONS = ("bfloat16", "bfloat16", "float16", "float32")
 FULL_TAPS, SPARSE_TAPS = ("standard", "all"), ("layers", "some", "logits")
@@ -33,7 +41,9 @@ class Recipe:
 
     @property
     def weights(self) -> str:
-        return "trained" if self.model in TRAINED else "harsh" if self.edits else "seeded"
+        if self.model in SEEDED:
+            return "harsh" if self.edits else "seeded"
+        return "trained" if self.model in TRAINED else "trained from scratch"
 
     def __str__(self) -> str:
         gain = f", gain {self.gain:g}" if self.gain != 1 else ""
@@ -44,12 +54,15 @@ class Recipe:
 
 
 _many_heads = Recipe(model=MANY_HEADS, inputs="80-tokens")
+_kda = Recipe(model="kimi-k3", inputs="80-tokens", fault="kda-one-heads-decay")
 TARGETS = {
     "one-head": replace(_many_heads, fault="mla-one-head", gain=0.95),
     "one-expert": replace(_many_heads, fault="moe-one-expert", gain=1.05),
     "softmax-scale": replace(_many_heads, fault="mla-softmax-scale", gain=1.02),
     "decode-steps": replace(_many_heads, fault="mla-decode-steps", gain=1.03),
     "smollm2-head": replace(_many_heads, model=SMOLLM2[1], fault="mla-one-head", gain=0.9),
+    "kda-decay": replace(_kda, model=FROM_SCRATCH[1], gain=1.1),
+    "kda-decay-beside-a-massive-channel": replace(_kda, edits=("massive",), gain=1.05),
 }
 
 
@@ -60,13 +73,20 @@ def _arithmetic(draw: random.Random) -> tuple[str, ...]:
 
 def _edits(model: str, draw: random.Random) -> tuple[str, ...]:
     fitting = [edit for edit in EDITS if edit not in KDA_EDITS or model in WITH_KDA]
-    return () if model in TRAINED else tuple(draw.sample(fitting, draw.choice([0, 1, 1, 1, 2, 3])))
+    return tuple(draw.sample(fitting, draw.choice([0, 1, 1, 1, 2, 3]))) if model in SEEDED else ()
+
+
+def _autocast(recipe: Recipe, number: int) -> Recipe:
+    """Every seventh draw in 16 bits is a trainer's: float32 weights under autocast."""
+    chosen = number % 7 == 5 and recipe.precision != "float32"
+    return replace(recipe, arithmetic=(AUTOCAST,)) if chosen else recipe
 
 
 def _honest(number: int) -> Recipe:
-    """Of every 50: two with split sums on outlying channels, two on SmolLM2 and one on SigLIP."""
+    """Of every 50, two split their sums on outlying channels, and nine have trained weights."""
     draw = random.Random(f"honest {number}")
     trained = {11: SMOLLM2[0], 36: SMOLLM2[1], 49: "siglip"}
+    trained |= dict(zip((5, 6, 17, 18, 41, 46), FROM_SCRATCH * 3, strict=True))
     model = trained.get(number % 50) or draw.choice(SEEDED)
     has_tower = model in WITH_TOWER or model == "siglip"
     kinds = [kind for kind in KINDS if has_tower or kind != "flat-images"]
@@ -82,19 +102,20 @@ def _honest(number: int) -> Recipe:
     if number % 25 == 0:
         split = {"edits": ("outlying-channels",), "arithmetic": ("all-reduce",)}
         return replace(recipe, **split, precision="bfloat16", taps=FULL_TAPS[number // 25 % 2])
-    return recipe
+    return _autocast(recipe, number)
 
 
 def _faulty(name: str, number: int) -> Recipe:
-    """Of every eight draws, the last is on trained weights, where they have the mechanism."""
+    """Of every eight draws, the last two are on trained weights that have the mechanism."""
     draw, fault = random.Random(f"{name} {number}"), FAULTS[name]
     if fault.place in ("tower attention", "tower mlp", "patches", "projector"):
-        seeded, trained = WITH_TOWER, ("siglip",)
+        seeded = WITH_TOWER
+        trained = {7: ("siglip",)}
     else:
         seeded = WITH_KDA if fault.place == "kda" else SEEDED
-        trained = seeded if fault.place in ("kda", "moe") else SMOLLM2
-    model = draw.choice(trained if number % 8 == 7 else seeded)
-    return Recipe(
+        trained = {6: FROM_SCRATCH, 7: FROM_SCRATCH if fault.place in ("kda", "moe") else SMOLLM2}
+    model = draw.choice(trained.get(number % 8, seeded))
+    recipe = Recipe(
         model=model,
         edits=_edits(model, draw),
         seed=draw.randrange(10**6),
@@ -103,6 +124,7 @@ def _faulty(name: str, number: int) -> Recipe:
         fault=name,
         gain=1 + draw.choice([-1, 1]) * draw.choice(SIZES) if fault.sized else 1.0,
     )
+    return _autocast(recipe, recipe.seed)
 
 
 def _target(name: str, seed: int) -> Recipe:

@@ -1,7 +1,7 @@
 """From an id to a dump, and from the judge's report on it to a result.
 
 >>> run = trial("f:moe-one-expert:3")
->>> kimi_ref.diff(run.model, run.dump).first_failure, run.stage
+>>> run.judge().first_failure, run.stage
 """
 
 import random
@@ -9,18 +9,16 @@ import time
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 import kimi_ref
-from benchmarks.detection.effects import effect_of
-from benchmarks.detection.engines import use_arithmetic
-from benchmarks.detection.faults import FAULTS, plant, starting_tap
+from benchmarks.detection.effects import effect_of, running
+from benchmarks.detection.engines import AUTOCAST
+from benchmarks.detection.faults import FAULTS, starting_tap
 from benchmarks.detection.inputs import inputs_of
-from benchmarks.detection.models import TRAINED, golden_model
+from benchmarks.detection.models import golden_model
 from benchmarks.detection.recipes import Recipe, recipe_of
 from kimi_ref.model import Kimi
-from kimi_ref.parity.surgery.copies import copy_of
 from kimi_ref.parity.taps.table import tap_table, units_of
 
 
@@ -30,6 +28,11 @@ class Trial(NamedTuple):
     inputs: dict[str, Tensor]
     stage: str | None  # the tap at which the fault starts
     recipe: Recipe
+
+    def judge(self, diagnose: bool = False) -> kimi_ref.Report:
+        """Autocast is declared, as it is in a recording."""
+        declare = {AUTOCAST} & set(self.recipe.arithmetic)
+        return kimi_ref.diff(self.model, self.dump, declare=declare, diagnose=diagnose)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,13 +72,10 @@ def _taps(recipe: Recipe, golden: Kimi, stage: str | None, has_text: bool) -> li
 def trial(recipe: Recipe | str, device: str = "cpu") -> Trial:
     recipe = recipe_of(recipe) if isinstance(recipe, str) else recipe
     golden = golden_model(recipe.model, recipe.edits, recipe.seed, device)
-    inputs = inputs_of(recipe.inputs, golden.config, recipe.seed, recipe.model in TRAINED)
-    port, stage = copy_of(golden, getattr(torch, recipe.precision)), None
-    if recipe.fault:
-        stage = starting_tap(golden, recipe.fault, recipe.seed)
-        plant(port, recipe.fault, recipe.gain, recipe.seed)
-    use_arithmetic(port, recipe.arithmetic, recipe.seed)
-    dump = kimi_ref.trace(port, _taps(recipe, golden, stage, "input_ids" in inputs), **inputs)
+    inputs = inputs_of(recipe.inputs, golden.config, recipe.seed, recipe.model)
+    stage = starting_tap(golden, recipe.fault, recipe.seed) if recipe.fault else None
+    with running(recipe, golden) as port:
+        dump = kimi_ref.trace(port, _taps(recipe, golden, stage, "input_ids" in inputs), **inputs)
     if recipe.precision == "float16" and not all(x.isfinite().all() for x in dump.values()):
         return trial(replace(recipe, precision="bfloat16"), device)  # an overflow is a real fault
     return Trial(golden, dump, inputs, stage, recipe)
@@ -89,7 +89,7 @@ def _fails_where_it_starts(run: Trial, failure: str | None) -> bool:
 
 def judged(trial_id: str, device: str = "cpu") -> Result:
     start, run = time.process_time(), trial(trial_id, device)
-    report = kimi_ref.diff(run.model, run.dump, diagnose=False)
+    report = run.judge()
     doubted = next((tap.name for tap in report.taps if tap.status == "inconclusive"), None)
     result = Result(
         id=trial_id,

@@ -5,6 +5,7 @@ from operator import attrgetter
 from typing import Any
 
 from benchmarks.detection.effects import ABOVE_ROUND_OFF, LARGE
+from benchmarks.detection.engines import AUTOCAST
 from benchmarks.detection.recipes import FULL_TAPS, TARGETS
 from benchmarks.detection.runs import Result
 
@@ -36,6 +37,10 @@ def _by(results: Sequence[Result], field: str) -> Groups:
     return {name: [r for r in results if key(r) == name] for name in sorted(set(map(key, results)))}
 
 
+def _under_autocast(results: Sequence[Result]) -> Groups:
+    return {AUTOCAST: [r for r in results if AUTOCAST in r.recipe.arithmetic]}
+
+
 def _list(title: str, results: Iterable[Result]) -> None:
     lines = []
     for r in results:
@@ -54,6 +59,7 @@ def print_faults(results: Sequence[Result]) -> None:
         f"row's own round-off. {len(results) - len(active)} draws changed nothing and are left out."
     )
     groups = {"all": active} | _by(active, "weights") | _by(active, "precision")
+    groups |= _under_autocast(active)
     columns = {
         "Large: fail where they start": lambda g: share([r for r in g if r.must_show], located),
         "Smaller: fail where they start": lambda g: share(
@@ -89,7 +95,8 @@ def print_honest(results: Sequence[Result]) -> None:
         "Inconclusive, fully tapped": lambda g: inconclusive(g, True),
         "Inconclusive, sparse taps": lambda g: inconclusive(g, False),
     }
-    _table("Runs", {"all": results} | _by(results, "weights") | _by(results, "precision"), columns)
+    groups = {"all": results} | _by(results, "weights") | _by(results, "precision")
+    _table("Runs", groups | _under_autocast(results), columns)
     used = sorted(r.budget_used for r in results)
     print(f"\nShare of the budget used: median {used[len(used) // 2]:.2f}, most {used[-1]:.2f}.")
     _list("False alarms", (r for r in results if r.verdict == "fail"))

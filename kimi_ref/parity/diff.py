@@ -1,7 +1,6 @@
 """`diff`: is a backend's dump right, and if not, where does it first go wrong and why?"""
 
-import functools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -9,14 +8,13 @@ import torch
 
 from kimi_ref.errors import InputError
 from kimi_ref.model import Kimi
+from kimi_ref.parity.assumptions import Judge
 from kimi_ref.parity.dumps import Dump, open_dump, with_inferred_names
 from kimi_ref.parity.dumps.inputs import ALIASES, INPUTS, input_names
 from kimi_ref.parity.judge.aligning import AlignedDump
 from kimi_ref.parity.judge.declarations import checked_declarations
 from kimi_ref.parity.judge.precision import Precision, backend_precision
 from kimi_ref.parity.judge.question import contradictions
-from kimi_ref.parity.judge.replay import Arithmetic
-from kimi_ref.parity.judging import judge_dump
 from kimi_ref.parity.pixels.judge import judge_pixels
 from kimi_ref.parity.port_weights import WeightResult, compare_weights
 from kimi_ref.parity.report import Failure, Report, TapResult
@@ -25,73 +23,9 @@ from kimi_ref.parity.surgery.reloading import unrounded
 from kimi_ref.parity.taps.inputs import plan_case, read_inputs
 from kimi_ref.parity.taps.table import tap_table
 from kimi_ref.parity.taps.units import exact_float32
-from kimi_ref.progress import note
 from kimi_ref.weights.loading.foreign import open_foreign
 from kimi_ref.weights.loading.loader import origin_of, require_golden
 from kimi_ref.weights.part import Part
-
-UNKNOWN_PRECISION = (
-    "wrong for float32, but the taps do not show the precision: give it with --precision"
-)
-
-
-def _in_its_precision(
-    dump: AlignedDump,
-    dtypes: Mapping[str, torch.dtype | None],
-    distributed: bool,
-    interactive: bool,
-    declared: tuple[str, ...],
-    diagnose: bool,
-) -> Report:
-    """Where the precision is unknown, a pass must hold in float32 and a failure in bfloat16."""
-
-    def judged(unknown: torch.dtype, diagnose: bool) -> Report:
-        assumed = {half: dtype or unknown for half, dtype in dtypes.items()}
-        return judge_dump(dump, Arithmetic(assumed, declared), diagnose, distributed, interactive)
-
-    known = all(dtypes.values())
-    strict = judged(torch.float32, diagnose and known)
-    if known or strict.verdict != "fail":
-        return strict
-    lenient = judged(torch.bfloat16, diagnose)
-    if lenient.verdict == "fail":
-        return lenient
-    wrong = {tap.tap for tap in strict.taps if tap.status == "fail"}
-
-    def doubted(tap: TapResult) -> TapResult:
-        unit = dump.units[dump.table[tap.tap].unit]
-        return replace(tap, status="inconclusive", taps_to_add=(unit.output or "logits",))
-
-    taps = tuple(doubted(tap) if tap.tap in wrong else tap for tap in lenient.taps)
-    return replace(lenient, taps=taps, doubt=UNKNOWN_PRECISION, pattern=(UNKNOWN_PRECISION,))
-
-
-def _shows_its_rounding(without: Report, declared: Report) -> bool:
-    """Whether most taps whose budgets a declaration widens have errors to match."""
-    pairs = zip(without.taps, declared.taps, strict=True)
-    widened = [tap for before, tap in pairs if tap.budget > 1.5 * before.budget]
-    return 0 < 0.75 * len(widened) <= sum(tap.error > 0.2 * tap.budget for tap in widened)
-
-
-def _with_config_declarations(
-    judge: Callable[..., Report],
-    declared: tuple[str, ...],
-    in_config: Iterable[str],
-    diagnose: bool,
-    interactive: bool,
-) -> Report:
-    """A config may ask for rounded activations that this backend does not round. Allowing for them
-    would then hide faults, so they are taken up only where the dump shows them."""
-    report = judge(declared, diagnose)
-    offered = [name for name in in_config if name not in declared]
-    if report.verdict != "fail" or report.explanations:
-        return report
-    for names in dict.fromkeys([tuple(offered), *zip(offered)] if offered else []):
-        if _shows_its_rounding(report, other := judge(declared + names, False)):
-            if interactive and diagnose:
-                note(f"That failure is withdrawn: the dump shows the config's {', '.join(names)}.")
-            return judge(declared + names, True) if report.diagnosed and other.failures else other
-    return report
 
 
 def _with_pixels(report: Report, model: Kimi, dump: Dump, images: Any, padded: bool) -> Report:
@@ -154,10 +88,8 @@ def diff(
         dump: a mapping of inputs and taps, a file or folder of them, or one such per rank.
         precision: the backend's, as "bfloat16" or {"vision": ..., "text": ...}. By default,
             what most of its taps show.
-        declare: what the backend rounds on purpose: "fp8-kv-cache", "fp16-kv-cache",
-            "fp8-activations", "fp4-activations", "int8-activations", the same in the routed experts
-            alone as in "fp8-expert-activations", "bf16-router" and "tf32". What the checkpoint's
-            own config declares is added where the dump shows it.
+        declare: what the backend rounds on purpose, as "fp8-kv-cache" or "autocast". The manual
+            lists them. A checkpoint's config declares nothing.
         names: the dump's names -> ours, as a mapping, a JSON file or an engine's name.
         shards: how ranks split each tap: a glob of names -> an axis, "sum" or "first".
         padded: drop the rows that fill an engine's buffers past the real ones.
@@ -194,12 +126,12 @@ def diff(
         else:
             aligned = AlignedDump(model, opened, part, padded, as_given, partial)
             aligned = sampled(aligned, sample) if sample else aligned
-            dtypes = backend_precision(aligned, precision)
-            judge = functools.partial(_in_its_precision, aligned, dtypes, distributed, interactive)
-            report = _with_config_declarations(
-                judge, declared, dict.fromkeys(in_config), diagnose, interactive
-            )
+            judge = Judge(aligned, backend_precision(aligned, precision), distributed, interactive)
+            report = judge.report(declared, in_config, diagnose)
             report = _with_contradictions(report, aligned, as_given)
     if images is not None:
         report = _with_pixels(report, model, opened, images, padded)
+    if weights is not None:  # they are accounted for
+        failures = (replace(x, other_weights=False) for x in report.failures)
+        report = replace(report, failures=tuple(failures))
     return replace(report, weights=tuple(result._asdict() for result in compared))

@@ -1,13 +1,16 @@
 """Takes a tap's golden value apart: into heads, experts, branches, channels and groups of rows."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from itertools import accumulate
 from typing import Any
+from weakref import proxy
 
 import torch
 from torch import Tensor, nn
 
+from kimi_ref.common.norm import rms_norm
 from kimi_ref.parity.judge.aligning import AlignedDump
 from kimi_ref.parity.judge.stage import Components
 from kimi_ref.parity.surgery.calls import after_call, after_expert_matmul
@@ -22,7 +25,9 @@ from kimi_ref.weights.loading.on_demand import OnDemand
 # What heads and experts contribute is kept for the last rows and the first channels only. That is
 # plenty to fit one gain each, and costs little at any size.
 SAMPLED_ROWS, SAMPLED_CHANNELS = 256, 512
-NUDGE = 1e-3  # of the softmax scale, to find the direction in which it moves the result
+NUDGE = 1e-3  # of a softmax scale or a decay, to find the direction in which it moves the result
+# KDA's A_log and dt_bias may be held in 16 bits, and the decay is exponential in both.
+DECAY_CONSTANTS = 5
 
 
 def first_rows(linear: Any) -> Tensor:
@@ -32,11 +37,18 @@ def first_rows(linear: Any) -> Tensor:
     return linear.weight[:SAMPLED_CHANNELS].float()
 
 
+def _growth(nudged: Tensor, out: Tensor) -> Tensor:
+    return ((nudged / out - 1) / NUDGE).nan_to_num(0, 0, 0).flatten(1).float()
+
+
 class Contributions:
     """Watches the golden run of one layer or vision block."""
 
     def __init__(self, module: Any, path: str, leading: tuple[int, ...]) -> None:
         self.path, self.seen = path, dict[str, Tensor]()
+        # For each factor of a head's work: by what its values grow with it, before and after
+        # KDA's norm.
+        self.growth: dict[str, tuple[Tensor, Tensor]] = {}
         rows = torch.arange(torch.Size(leading).numel()).view(-1, leading[-1])
         self.tokens = min(leading[-1], max(1, SAMPLED_ROWS // len(rows)))  # of each sequence
         self.rows, self.count = rows[:, -self.tokens :].flatten(), rows.numel()
@@ -50,12 +62,17 @@ class Contributions:
         else:
             attention, feed_forward, self.heads, out = module, module.mlp, module.heads, module.wo
             self.attention_taps, self.feed_forward_tap = [f"{path}.wo"], f"{path}.mlp"
+        norm = f"{path}.self_attn.o_norm"  # these taps hold the heads before they are joined
+        self.side_by_side_taps = [f"{norm}.input", norm, f"{self.attention_taps[0]}.input"]
         self.mixing = first_rows(out).unflatten(1, (self.heads, -1))  # [c, H, V]
         # The hooks hold this object, so it must not hold a module: a cycle would keep its weights.
         change_input(out, partial(self._keep, "heads"))
         change_output(attention if self.in_text else out, partial(self._keep, "attention"))
         change_output(feed_forward, partial(self._keep, "feed-forward"))
-        if not isinstance(attention, KDA) and not (self.in_text and attention.config.absorbed):
+        if isinstance(attention, KDA):
+            nudge = partial(self._nudge_kda, proxy(attention.core), attention.o_norm.eps)
+            after_call(attention.core, nudge)
+        elif not (self.in_text and attention.config.absorbed):
             core = attention.core
             after_call(core, partial(self._nudge_scale, core.fn, core.constants))
         if isinstance(feed_forward, MoE):
@@ -83,7 +100,16 @@ class Contributions:
             first = int((given["item"] == given["item"][-self.tokens]).nonzero()[0])
             given |= {name: given[name][first:] for name in ("q", "k", "v", "item")}
             nudged, out = attend(**given)[-self.tokens :], out[-self.tokens :]
-        self.seen["growth"] = ((nudged / out - 1) / NUDGE).nan_to_num(0, 0, 0).flatten(1).float()
+        self.growth["softmax scale"] = (_growth(nudged, out),) * 2
+
+    def _nudge_kda(self, core: nn.Module, eps: float, given: dict[str, Any], result: Any) -> None:
+        """Heads do not meet in the core, so one run nudges them all."""
+        out = result[0].flatten(0, 1)[self.rows]
+        for factor, argument in (("decay", "log_decay"), ("beta", "beta")):
+            nudged = core.forward(**given | {argument: given[argument] * (1 + NUDGE)})
+            pair = nudged[0].flatten(0, 1)[self.rows], out
+            normed = (rms_norm(x, torch.ones_like(out[0, 0]), eps) for x in pair)
+            self.growth[factor] = _growth(*pair), _growth(*normed)
 
     def _watch_experts(self, moe: MoE) -> None:
         self.experts = len(moe.gate.e_score_correction_bias)
@@ -120,6 +146,29 @@ class Contributions:
         owner = torch.arange(len(names), device=vectors.device).expand(len(vectors), -1)
         return Components(kind, names.__getitem__, len(names), self.rows, owner, vectors)
 
+    def _each_head(self, values: Tensor) -> Tensor:
+        """[r, H * V] -> what each head adds to the branch [r, H, c]"""
+        return torch.einsum("rhv,chv->rhc", values.unflatten(1, (self.heads, -1)), self.mixing)
+
+    def _factors(self, tap: Tap) -> Iterator[Components]:
+        """Each head's decay, beta or softmax scale, at the first tap after them."""
+        owner = torch.arange(self.heads, device=self.mixing.device).expand(len(self.rows), -1)
+        for factor, (bare, normed) in self.growth.items():
+            name, constants = (
+                f"head {{}}'s {factor}".format,
+                DECAY_CONSTANTS if factor == "decay" else 1,
+            )
+            each = Components(
+                f"head's {factor}", name, self.heads, self.rows, owner, constants=constants
+            )
+            if tap.name in self.side_by_side_taps:
+                yield replace(each, growth=bare if tap.name.endswith("norm.input") else normed)
+                continue
+            vectors = self._each_head(self.seen["heads"] * normed)
+            if factor == "softmax scale":
+                yield self.as_components(factor, [f"the {factor}"], vectors.sum(1, keepdim=True))
+            yield replace(each, vectors=vectors)
+
     def components(self, dump: AlignedDump, tap: Tap) -> Iterator[Components]:
         """Those that add to this tap without passing through another that the dump holds."""
 
@@ -128,15 +177,12 @@ class Contributions:
 
         seen, width = self.seen, len(self.mixing)
         if first_held(*self.attention_taps, self.path):
-            heads = seen["heads"].unflatten(1, (self.heads, -1))
             names = [f"head {n}" for n in range(self.heads)]
-            yield self.as_components(
-                "head", names, torch.einsum("rhv,chv->rhc", heads, self.mixing)
-            )
-            if "growth" in seen:
-                moved = (seen["heads"] * seen["growth"]) @ self.mixing.flatten(1).T
-                yield self.as_components("softmax scale", ["the softmax scale"], moved[:, None])
+            yield self.as_components("head", names, self._each_head(seen["heads"]))
+            if "softmax scale" in self.growth:
                 yield from dump.page_components(tap.unit, self)
+        if first_held(*self.side_by_side_taps, *self.attention_taps, self.path):
+            yield from self._factors(tap)
         branches = ["attention", "feed-forward"] if tap.name == self.path else []
         if "experts" in seen and first_held(self.feed_forward_tap, self.path):
             name = "expert {}".format
@@ -147,7 +193,7 @@ class Contributions:
         if branches:
             vectors = torch.stack([seen[name][:, :width] for name in branches], dim=1)
             yield self.as_components("branch", [f"the {name} branch" for name in branches], vectors)
-        if tap.name in (f"{self.attention_taps[0]}.input", f"{self.path}.self_attn.o_norm"):
+        if tap.name in self.side_by_side_taps:
             yield _side_by_side("head", self.heads, self.count, self.mixing.device)
 
 

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 from kimi_ref.parity.judge.aligning import AlignedDump
 from kimi_ref.parity.taps.table import BRANCHES, Tap
+from kimi_ref.parity.taps.units import state_taps
 
 
 def carries_stream(tap: Tap) -> bool:
@@ -44,6 +45,16 @@ def sealed_branch(dump: AlignedDump, tap: Tap) -> str | None:
     inputs = (f"{layer}.{norm}", f"{layer}.{name}.input")
     sealed = name in BRANCHES and _held_before(dump, inputs, dump.order[tap.name])
     return f"{layer}.{name}" if sealed else None
+
+
+def untapped_state(dump: AlignedDump, unit: int, tap: Tap) -> list[str]:
+    """The taps of the state before a unit that the dump lacks, if that state reaches `tap`."""
+    normed = tap.rows == "logits" and dump.units[-1].paths[-2] in dump.taps
+    if normed or sealed_branch(dump, tap):
+        return []
+    needed = state_taps(dump.model.config, unit, lambda _: True, own=False) or []
+    has_own_input = f"{dump.units[unit].paths[0]}.input" in dump.taps
+    return [name for name in needed[has_own_input:] if name not in dump.taps]
 
 
 def _held_before(dump: AlignedDump, names: Iterable[str], end: int) -> bool:

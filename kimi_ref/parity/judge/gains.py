@@ -73,7 +73,8 @@ class Regression:
         # A constant that scales the whole tap shows, larger, in a small component like it.
         resemblance = (self.with_golden / self.energies).abs().clamp(min=1)
         budgets = noise.widest_multiple * own.clamp(min=pooled) / size
-        return (budgets + constant_rounding(noise.dtype) * resemblance).where(present, torch.inf)
+        constants = constant_rounding(noise.dtype) * (resemblance + self.components.constants - 1)
+        return (budgets + constants).where(present, torch.inf)
 
 
 def _inner_products(stage: Stage, components: Components, targets: Tensor) -> tuple[Tensor, Tensor]:
@@ -82,8 +83,11 @@ def _inner_products(stage: Stage, components: Components, targets: Tensor) -> tu
     noise, rows = stage.noise, components.rows
     if components.vectors is None:
         pieces = (components.owner.shape[1], -1)
-        vectors = (noise.whitened_golden * stage.pooled[:, None]).unflatten(-1, pieces)
-        products = torch.stack([(x.unflatten(-1, pieces) * vectors).sum(-1) for x in targets])
+        vectors = noise.whitened_golden[rows] * stage.pooled[rows, None]
+        if components.growth is not None:
+            vectors = vectors * components.growth
+        vectors = vectors.unflatten(-1, pieces)
+        products = torch.stack([(x[rows].unflatten(-1, pieces) * vectors).sum(-1) for x in targets])
     else:
         width = components.vectors.shape[-1]
         unit = stage.norms[rows].to(targets.dtype) * noise.element_levels[rows, :width]
@@ -100,9 +104,8 @@ def regressions(stage: Stage) -> Iterator[Regression]:
         return
     targets = torch.cat([stage.whitened[None], noise.whitened_golden[None], noise.whitened])
     for components in stage.components:
-        if (
-            components.vectors is None and components.owner.shape[1] == 1
-        ):  # all groupings of rows share these
+        cut = components.vectors is None and components.growth is None
+        if cut and components.owner.shape[1] == 1:  # all groupings of rows share these
             vectors, products = whole_rows = whole_rows or _inner_products(
                 stage, components, targets
             )

@@ -1,12 +1,14 @@
 """The precision that a backend ran in: declared, or what most of its computed taps show."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import torch
 
 from kimi_ref.errors import InputError
 from kimi_ref.parity.dtypes import NARROWEST_FIRST, narrowest, parse_dtype
 from kimi_ref.parity.judge.aligning import AlignedDump
+from kimi_ref.parity.judge.declarations import DECLARATIONS
+from kimi_ref.parity.judge.replay import Arithmetic
 from kimi_ref.parity.taps.table import Tap
 
 Precision = str | torch.dtype | Mapping[str, str | torch.dtype] | None
@@ -23,6 +25,13 @@ def held_in(dump: AlignedDump, tap: Tap) -> torch.dtype | None:
 
 def _votes(dump: AlignedDump, taps: Sequence[Tap]) -> Votes:
     return {tap: dtype for tap in taps[:VOTERS] if (dtype := held_in(dump, tap))}
+
+
+def _votes_of(dump: AlignedDump, half: str) -> Votes:
+    # Embeddings are copies of bfloat16 weights in any precision, and inputs may be anything.
+    taps = [t for t in dump.taps.values() if dump.units[t.unit].half == half]
+    outputs = [tap for tap in taps if tap.kind == "output" and tap.rows != "ids"]
+    return _votes(dump, outputs + [tap for tap in taps if tap.kind == "weights" and outputs])
 
 
 def _middle(dtypes: Sequence[torch.dtype]) -> torch.dtype:
@@ -79,11 +88,7 @@ def backend_precision(dump: AlignedDump, declared: Precision) -> dict[str, torch
     found: dict[str, torch.dtype | None] = {half: parse_dtype(x) for half, x in declared.items()}
     only_upcast = set()
     for half in (half for half in HALVES if half not in found):
-        # Embeddings are copies of bfloat16 weights in any precision, and inputs may be anything.
-        taps = [t for t in dump.taps.values() if dump.units[t.unit].half == half]
-        outputs = [tap for tap in taps if tap.kind == "output" and tap.rows != "ids"]
-        weights = [tap for tap in taps if tap.kind == "weights" and outputs]
-        if votes := _votes(dump, outputs + weights):
+        if votes := _votes_of(dump, half):
             found[half] = _elected(dump, votes)
             if all(tap.rows == "logits" or tap.kind == "weights" for tap in votes):
                 only_upcast.add(half)
@@ -93,3 +98,21 @@ def backend_precision(dump: AlignedDump, declared: Precision) -> dict[str, torch
     if "text" in only_upcast and (vision := found.get("vision")) and (text := found["text"]):
         found["text"] = text if text.itemsize == 2 else min(text, vision, key=NARROWEST_FIRST.index)
     return {half: found.get(half, next(iter(found.values()))) for half in HALVES}
+
+
+def declaring(dump: AlignedDump, arithmetic: Arithmetic, names: Iterable[str]) -> Arithmetic:
+    """With more declarations. One that implies 16 bits gets float16 if a tap shows that."""
+    declared, dtypes = tuple(dict.fromkeys([*arithmetic.declared, *names])), dict(arithmetic.dtypes)
+    if any(DECLARATIONS[name].in_16_bits for name in declared):
+        for half in (half for half in HALVES if dtypes[half].itemsize > 2):
+            shown = torch.float16 in _votes_of(dump, half).values()
+            dtypes[half] = torch.float16 if shown else torch.bfloat16
+    return Arithmetic(dtypes, declared)
+
+
+def recorded_declarations(dump: AlignedDump) -> tuple[str, ...]:
+    """Autocast, if the recorder saw it on. A port may still have switched it off further in, and
+    then attention, which ends in a matrix product, gives float32."""
+    ends = [tap for tap in dump.taps.values() if tap.name.endswith((".self_attn", ".wo"))]
+    votes = _votes(dump, ends).values() if dump.source.declared else ()
+    return () if votes and all(dtype.itemsize > 2 for dtype in votes) else dump.source.declared

@@ -122,7 +122,7 @@ class _Replayer:
             if arithmetic.mistake:
                 arithmetic.mistake(module, path)
             for name in arithmetic.declared:
-                apply_declaration(name, module, rough.stretch if rough else 1.0)
+                apply_declaration(name, module, model.dtype, rough.stretch if rough else 1.0)
             if rough:
                 rough.apply(module, model.dtype, self.dump.case.joined_steps)
             if model.like.is_cpu and model.dtype.itemsize == 2:

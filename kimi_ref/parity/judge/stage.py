@@ -30,6 +30,8 @@ class Components:
     # [r, m, c] what each adds to the first c channels of its row.
     # None if the row is simply cut into m equal pieces, one for each.
     vectors: Tensor | None = None
+    growth: Tensor | None = None  # [r, W] if so, by what each piece's values are multiplied
+    constants: int = 1  # roundings of a constant by which an honest gain may be off
 
 
 @dataclass(frozen=True)

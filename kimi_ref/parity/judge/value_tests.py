@@ -18,7 +18,8 @@ def worst(test: str, errors: Tensor, budgets: Tensor, name: Callable[[int], str]
     """The one among many answers that uses most of its budget."""
     n = int((errors / budgets).nan_to_num(0, torch.inf).argmax())
     usual = float(budgets.nan_to_num(posinf=torch.nan).nanmedian())  # of those that are finite
-    return Measure(test, name(n), float(errors[n]), float(budgets[n]), usual)
+    widest = float(budgets.nan_to_num(posinf=0).max())
+    return Measure(test, name(n), float(errors[n]), float(budgets[n]), usual, widest)
 
 
 def _worst_row(test: str, stage: Stage, errors: Tensor, budgets: Tensor) -> Iterator[Measure]:

@@ -10,7 +10,8 @@ from torch import Tensor
 from kimi_ref.errors import InputError
 from kimi_ref.parity.judge.choice_tests import ChoiceStage, each_choice, one_way_flips
 from kimi_ref.parity.judge.coverage import stretch_of
-from kimi_ref.parity.judge.dataflow import stage_taps
+from kimi_ref.parity.judge.dataflow import stage_taps, untapped_state
+from kimi_ref.parity.judge.declarations import DECLARATIONS
 from kimi_ref.parity.judge.gains import regressions
 from kimi_ref.parity.judge.noise import rms
 from kimi_ref.parity.judge.replay import Replay
@@ -27,6 +28,9 @@ HOPELESS = {0: torch.inf, 2: 16.0, 4: 4.0, 8: 1.5, 16: 1.0}
 # So few wrong rows among many meet every twin, however far off they are. A saturated softmax takes
 # one key or another by round-off, and only some twins take the other.
 LONE_ROWS = 2
+# Rough twins only estimate the round-off in a state that they start from and that has no tap.
+# An excess of up to so many budgets may be the estimate's fault.
+NARROW = 3.0
 
 # Above these budgets a pass would mean little. A fault in one branch is diluted by the others,
 # so a stage that spans more than a layer is held to less.
@@ -128,7 +132,7 @@ def _room(runs: Runs, stage: Stage) -> tuple[float, float]:
     whitened = 1 / rms(noise.whitened_golden, 1)[rows]
     budgets = noise.row_budgets[rows].maximum(whitened.nan_to_num(0, 0))
     usual = float(budgets.median())
-    if runs.honest.declared:
+    if any(DECLARATIONS[name].quantises for name in runs.honest.declared):
         # Four-bit activations leave each row loose, but the gain of all together is still held.
         usual = min(usual, _gain_budget(stage, "whole tap") or usual)
     return float(budgets.max()), usual
@@ -141,6 +145,11 @@ def _values_are_vague(runs: Runs, tap: Tap, stage: Stage) -> bool:
     return unseen or _is_vague(runs, tap, *_room(runs, stage))
 
 
+def _estimated(runs: Runs, tap: Tap) -> list[str]:
+    """The taps for want of which the twins only estimate this one's noise."""
+    return untapped_state(runs.dump, runs.units.start, tap)
+
+
 def _result(runs: Runs, tap: Tap, outcome: Outcome, status: Status, flips: int) -> TapResult:
     dump, by_test = runs.dump, {measure.test: measure for measure in outcome.measures}
     held, taps = dump.frame(tap).held, stage_taps(dump, tap, runs.first_unit)
@@ -151,7 +160,8 @@ def _result(runs: Runs, tap: Tap, outcome: Outcome, status: Status, flips: int) 
     row = int((errors / budgets).nan_to_num(0, torch.inf).masked_fill(~held, -1).argmax())
     median, missing = by_test.get("median row"), []
     if status == "inconclusive":
-        missing = [t for t in taps[:-1] if t.standard] + runs.open_choices(tap)
+        missing = _estimated(runs, tap) if outcome.share > 1 else []
+        missing += [t.name for t in [t for t in taps[:-1] if t.standard] + runs.open_choices(tap)]
     return TapResult(
         name=dump.source.spelling(tap.name),
         tap=tap.name,
@@ -163,7 +173,7 @@ def _result(runs: Runs, tap: Tap, outcome: Outcome, status: Status, flips: int) 
         rows=int(held.sum()),
         rows_over=int((outcome.shares > 1).sum()),
         flips=flips,
-        taps_to_add=tuple({t.name: None for t in missing if t.name not in dump.taps}),
+        taps_to_add=tuple({name: None for name in missing if name not in dump.taps}),
         stretch=stretch_of(dump, taps),
         tests=tuple(outcome.measures),
     )
@@ -196,6 +206,7 @@ def judge_tap(runs: Runs, tap: Tap) -> tuple[TapResult, Outcome | None]:
         flips = sum(map(len, runs.flips.values())) - flips_before
         if outcome.rough and isinstance(outcome.stage, Stage):  # it has needed wider budgets
             vague = vague or _room(runs, outcome.stage)[1] > VAGUE_BRANCH
-    unsure = vague or outcome.doubtful
-    status: Status = "fail" if outcome.share > 1 else "inconclusive" if unsure else "pass"
+    unsure = vague or outcome.doubtful or outcome.share > 1
+    wrong = outcome.share > (NARROW if _estimated(runs, tap) else 1)
+    status: Status = "fail" if wrong else "inconclusive" if unsure else "pass"
     return _result(runs, tap, outcome, status, flips), outcome

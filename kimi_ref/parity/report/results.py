@@ -20,6 +20,7 @@ class Measure:
     error: float
     budget: float
     usual_budget: float  # the median of all its answers' budgets
+    widest_budget: float = 0.0  # the largest of them that is finite
 
     @property
     def share(self) -> float:
@@ -73,6 +74,7 @@ class Failure:
     explanations: tuple[Explanation, ...] = ()
     pattern: tuple[str, ...] = ()  # what the error looks like
     passes_with: tuple[str, ...] = ()  # options of `kimi-ref diff`, any of which would explain it
+    other_weights: bool = False  # the error is like that of weights that are not the source's
     also: tuple[str, ...] = ()  # later taps that fail in the same way
 
 
@@ -139,10 +141,15 @@ class Findings:
     @property
     def sensitivity(self) -> dict[str, float]:
         """For each test, how large a fault it would have seen, in the passing tap where it is
-        weakest. Round-off may hide one budget's worth of a fault, so this is two."""
+        weakest: in any row, and in a typical one of everything else. Round-off may hide one
+        budget's worth of a fault, so this is two."""
         found: dict[str, float] = {}
         for measure in (m for tap in self.taps if tap.status == "pass" for m in tap.tests):
-            found[measure.test] = max(found.get(measure.test, 0), 2 * measure.usual_budget)
+            budgets = {measure.test: measure.usual_budget}
+            if measure.test == "row":
+                budgets = {"row": measure.widest_budget, "typical row": measure.usual_budget}
+            for test, budget in budgets.items():
+                found[test] = max(found.get(test, 0), 2 * budget)
         return found
 
     def failing_first(self, failure: Failure, result: TapResult | None = None) -> Self:

@@ -14,9 +14,10 @@ LISTED = 8  # lines of one kind, after which the rest are counted
 # The tests whose reach a pass states, and what each would have seen.
 SEEN = {
     "row": "any row",
+    "typical row": "a typical row",
     "whole tap gain": "a stage's gain",
-    "head gain": "a head",
-    "expert gain": "an expert",
+    "head gain": "a typical head",
+    "expert gain": "a typical expert",
     "softmax scale gain": "the softmax scale",
 }
 
@@ -105,6 +106,8 @@ def _failure(report: Findings, failure: Failure) -> Iterator[tuple[str, str]]:
     yield from (("Pattern", line) for line in failure.pattern)
     if failure.passes_with:
         yield "If meant", f"it would pass with {' or '.join(failure.passes_with)}"
+    if failure.other_weights:
+        yield "If meant", "for requantised weights or an adapter, give the port's own with --weights"
     if failure.also:
         yield "Also wrong", _joined(failure.also)
 
@@ -134,6 +137,8 @@ def _findings(report: Findings) -> Iterator[tuple[str, str]]:
             yield from _failure(report, failure)
     if len(report.failures) > LISTED:
         yield "Next", f"... {len(report.failures)} failures in all, which --json lists"
+    if report.verdict == "fail" and report.doubt:
+        yield "In doubt", report.doubt
     if report.verdict == "pass":
         seen = report.sensitivity
         if sizes := [
