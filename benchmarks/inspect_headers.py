@@ -12,7 +12,7 @@ from pathlib import Path
 
 from benchmarks.measure import show
 from kimi_ref.presets import RELEASES
-from kimi_ref.weights.loading.checkpoint import many_names, stored_bytes
+from kimi_ref.weights.loading.checkpoint import many_names
 from kimi_ref.weights.names import stored_tensors
 from kimi_ref.weights.writing.writer import config_document, plan_shards, write_index, write_shard
 
@@ -32,7 +32,7 @@ def write_hollow_k3(folder: Path) -> int:
     shards = plan_shards(table, 2**35)
     for name, headers in shards.items():
         write_shard(folder / name, headers, blocks=[])
-    write_index(folder, shards, sum(map(stored_bytes, table.values())))
+    write_index(folder, shards)
     (folder / "config.json").write_text(json.dumps(config_document(preset.config, "mxfp4")))
     return len(table)
 

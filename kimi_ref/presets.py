@@ -1,6 +1,7 @@
-"""Each release's sizes and storage, and two smaller models of each that keep all its mechanisms.
+"""Each release's sizes and storage, and smaller models of each that keep all its mechanisms.
 
 `-tiny` runs in an instant. `-small` has the head sizes and widths that engines' kernels demand.
+`-wide` is tiny, but counts as far as its release does: in experts, in heads, and past 16-bit ids.
 """
 
 from dataclasses import dataclass, replace
@@ -318,16 +319,32 @@ def _small(preset: Preset) -> Preset:
     return replace(_resized(preset, text, vision), trained=True)
 
 
+def _wide(preset: Preset) -> Preset:
+    """Only its last layer has experts, since each takes time however small it is."""
+    tiny, real = _tiny(preset).config, preset.config.text
+    assert tiny.text.moe and real.moe
+    text = replace(
+        tiny.text,
+        vocab_size=real.vocab_size // 2,
+        mla=replace(tiny.text.mla, heads=real.mla.heads),
+        moe=replace(tiny.text.moe, experts=real.moe.experts, top_k=real.moe.top_k),
+        moe_layers=tiny.text.moe_layers[-1:],
+    )
+    return _resized(preset, text, tiny.vision)
+
+
+_SIZES = {"tiny": _tiny, "small": _small, "wide": _wide}
 PRESETS = RELEASES | {
     f"{name}-{size}": resize(preset)
-    for size, resize in [("tiny", _tiny), ("small", _small)]
+    for size, resize in _SIZES.items()
     for name, preset in RELEASES.items()
 }
 _SAME_MATHS = {"kimi-k2.6": "kimi-k2.5", "kimi-k2.7": "kimi-k2.5"}
 
 
 def find_preset(name: str) -> Preset | None:
-    release = name.removesuffix("-tiny").removesuffix("-small")
+    release, _, size = name.rpartition("-")
+    release = release if size in _SIZES else name
     return PRESETS.get(name.replace(release, _SAME_MATHS.get(release, release)))
 
 

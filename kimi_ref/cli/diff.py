@@ -16,9 +16,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "dump",
         metavar="DUMP",
-        nargs="+",
+        nargs="*",
         type=Path,
-        help="a .safetensors, .npz or .pt file, or a folder of .npy or .pt; one for each rank",
+        help="a .safetensors, .npz or .pt file, or a folder of taps; one for each rank. "
+        "With none, SOURCE is a kit, and all its dumps are judged",
     )
     add_part(parser)
     parser.add_argument(
@@ -32,7 +33,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=[],
         metavar="WHAT",
         help="what the backend does on purpose: {fp8,fp16}-kv-cache, {fp4,fp8,int8}-activations, "
-        "{fp4,fp8,int8}-expert-activations, bf16-router or tf32",
+        "{fp4,fp8,int8}-expert-activations, bf16-router, bf16-experts, tf32, bf16x3, autocast, "
+        "stochastic-rounding or truncation",
     )
     parser.add_argument(
         "--names",
@@ -104,6 +106,11 @@ def _ranks(args: argparse.Namespace) -> Iterator[int | None]:
 def run(args: argparse.Namespace) -> int:
     from kimi_ref.parity.diff import diff
 
+    if not args.dump:
+        from kimi_ref.cli import diff_folder
+
+        add_arguments(parser := argparse.ArgumentParser())
+        return diff_folder.run(args, parser.parse_args(["SOURCE"]))
     precision = args.precision
     if precision and "=" in precision:
         precision = pairs(precision.split(","), "--precision")

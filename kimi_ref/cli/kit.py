@@ -41,7 +41,7 @@ def run(args: argparse.Namespace) -> int:
         args,
         f"{args.folder}: wrote a checkpoint, and {len(probes)} probes with their golden results\n"
         f"Next: read {args.folder / 'README.md'}, put your port's dumps beside it, and run\n"
-        f"  pytest -m parity --kimi-artifacts={shlex.quote(str(args.folder))}",
+        f"  kimi-ref diff {shlex.quote(str(args.folder))}",
         {"folder": str(args.folder), "probes": probes, "warnings": list(warnings)},
     )
     return 0

@@ -15,6 +15,7 @@ from kimi_ref.parity.judge.aligning import AlignedDump
 from kimi_ref.parity.judge.declarations import checked_declarations
 from kimi_ref.parity.judge.precision import Precision, backend_precision
 from kimi_ref.parity.judge.question import contradictions
+from kimi_ref.parity.kit.probe_dumps import ProbeDump, kit_around
 from kimi_ref.parity.pixels.judge import judge_pixels
 from kimi_ref.parity.port_weights import WeightResult, compare_weights
 from kimi_ref.parity.report import Failure, Report, TapResult
@@ -54,9 +55,9 @@ def _with_pixels(report: Report, model: Kimi, dump: Dump, images: Any, padded: b
     return report.failing_first(first, result)
 
 
-def _with_contradictions(report: Report, dump: AlignedDump, as_given: bool) -> Report:
-    for name, sentence in contradictions(dump.source, dump.whole.case, as_given).items():
-        meant = () if name == "pixel_values" else ("--as-given",)
+def _with_wrong_inputs(report: Report, found: Mapping[str, str], may_be_meant: bool) -> Report:
+    for name, sentence in found.items():
+        meant = ("--as-given",) if may_be_meant and name != "pixel_values" else ()
         first = Failure(name=name, size=1.0, pattern=(sentence,), passes_with=meant)
         report = report.failing_first(first)
     return report
@@ -86,6 +87,7 @@ def diff(
 
     Args:
         dump: a mapping of inputs and taps, a file or folder of them, or one such per rank.
+            In a kit, a probe's dump takes the inputs that it lacks, and is held to the others.
         precision: the backend's, as "bfloat16" or {"vision": ..., "text": ...}. By default,
             what most of its taps show.
         declare: what the backend rounds on purpose, as "fp8-kv-cache" or "autocast". The manual
@@ -116,19 +118,28 @@ def diff(
     model, part = unrounded(model), Part.of(model.config, layers, only)
     part = origin.part if origin and part.whole else part
     opened = with_inferred_names(open_dump(dump, names, shards), tap_table(model.config))
+    only_inputs = opened.keys() <= INPUTS.keys() | ALIASES.keys()
+    in_kit = kit_around(dump)
+    if of_probe := in_kit and ProbeDump.find(*in_kit, opened, as_given):
+        opened, images = of_probe.completed(), of_probe.pictures or images
     compared: list[WeightResult] = []
     if weights is not None:
         model, compared = compare_weights(model, weights, part)
         in_config += open_foreign(weights, model.config, part)[0].declarations()
     with torch.inference_mode(), exact_float32(model.device), opened.naming_errors():
-        if images is not None and opened.keys() <= INPUTS.keys() | ALIASES.keys():
+        if images is not None and only_inputs:
             report = Report(taps=(), precision={}, part="the preprocessing")
         else:
             aligned = AlignedDump(model, opened, part, padded, as_given, partial)
             aligned = sampled(aligned, sample) if sample else aligned
             judge = Judge(aligned, backend_precision(aligned, precision), distributed, interactive)
             report = judge.report(declared, in_config, diagnose)
-            report = _with_contradictions(report, aligned, as_given)
+            departures = of_probe.departures(model, aligned.whole.case) if of_probe else {}
+            found = departures or contradictions(opened, aligned.whole.case, as_given)
+            report = _with_wrong_inputs(report, found, may_be_meant=not departures)
+    if in_kit:
+        in_kit[0].refuse_golden(opened, report)
+        report = replace(report, probe=of_probe.probe if of_probe else None)
     if images is not None:
         report = _with_pixels(report, model, opened, images, padded)
     if weights is not None:  # they are accounted for

@@ -18,7 +18,7 @@ from kimi_ref.parity.judge.stage import Stage
 from kimi_ref.parity.judge.verdicts import judge_tap
 from kimi_ref.parity.report import Report, TapResult
 from kimi_ref.parity.report.results import set_aside_label
-from kimi_ref.parity.taps.idle import idle_mechanisms
+from kimi_ref.parity.taps.idle import exercised_and_idle
 from kimi_ref.progress import progress
 
 
@@ -26,7 +26,7 @@ from kimi_ref.progress import progress
 class _SpanResults:
     taps: list[TapResult] = field(default_factory=list)
     failing: list[FailingTap] = field(default_factory=list)
-    experts_reached: list[float] = field(default_factory=list)  # the share that each router chose
+    chosen: list[list[int]] = field(default_factory=list)  # the experts that each router chose
     error_map: Any = None  # of its first failure
 
 
@@ -46,8 +46,7 @@ def _judge_span(
                 found.failing.append(diagnoser.examine(runs, tap, outcome, result))
         for tap in dump.choices_in[index]:
             if (choice := runs.golden.choices.get(tap.name)) and not choice.of_keys:
-                reached = choice.used[dump.frame(tap).real].unique()
-                found.experts_reached.append(len(reached) / choice.candidates)
+                found.chosen.append(choice.used[dump.frame(tap).real].unique().tolist())
     return found
 
 
@@ -79,7 +78,10 @@ def judge_dump(
         )
     halves = {dump.units[tap.unit].half for tap in dump.judged}
     failures = distinct_failures(tap for span in results for tap in span.failing)
-    reached = [share for span in results for share in span.experts_reached]
+    chosen = [experts for span in results for experts in span.chosen]
+    exercised, idle = exercised_and_idle(
+        dump.model.config, dump.whole.case, dump.part.only, chosen, dump.judged
+    )
     set_aside = dict(dump.source.set_aside)
     return Report(
         taps=tuple(taps),
@@ -93,7 +95,8 @@ def judge_dump(
         sampled=_sampled(dump),
         diagnosed=diagnoser.search,
         doubt=overlooked(dump, taps, dump.partial),
-        idle=idle_mechanisms(dump.model.config, dump.whole.case, dump.part.only, reached),
+        exercised=exercised,
+        idle=idle,
         unrecognised=dump.unrecognised | {set_aside_label(*x): [] for x in set_aside.items()},
         set_aside=set_aside,
     )

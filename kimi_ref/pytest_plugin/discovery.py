@@ -32,12 +32,13 @@ _KINDS: dict[str, dict[str, Any]] = {
     | {"examples": int, "seed": int, "python": str, "ranks": int, "time_limit": int | float},
 }
 _LATER_SHARD = re.compile(r"-(?!00001)\d{5}-of-\d{5}\.gguf$")
-_SIDE_FILES = (".json", ".bin", ".data", ".onnx_data", ".ptd", ".md", ".txt")
+_WEIGHT_FILES = (".bin", ".data", ".onnx_data", ".ptd")  # which a graph keeps beside it
+_NOTES = (".json", ".md", ".txt")
 
 
 class Subject(NamedTuple):
     name: str
-    kind: str  # "dump", "artifact", or "unknown"
+    kind: str  # "dump" or "artifact"; else "stray" if it lies among the dumps, or "unknown"
     path: Path
     options: dict[str, Any]
 
@@ -56,6 +57,12 @@ def _is_one_dump(paths: list[Path]) -> bool:
         or sglang.rank_of_folder(path) is not None
         for path in paths
     )
+
+
+def _is_part_of_a_dump(path: Path) -> bool:
+    if path.is_dir():
+        return sglang.rank_of_folder(path) is not None
+    return path.suffix.lower() in READERS
 
 
 def _goes_with_another(path: Path, beside: list[Path]) -> bool:
@@ -77,8 +84,11 @@ class _Search:
             if not isinstance(options, dict | None):
                 raise InputError(f"{file}: {glob}: expected an object of options, or null")
         self.unused = set(self.globs)
-        weights = [options.get("weights") for options in self.globs.values() if options]
-        self.seen |= {(root / path).resolve() for path in weights if isinstance(path, str)}
+        for options in filter(None, self.globs.values()):
+            images = options.get("images")
+            named = [options.get("weights"), options.get("names")]
+            named += images if isinstance(images, list) else []
+            self.seen |= {(root / path).resolve() for path in named if isinstance(path, str)}
 
     def _name(self, path: Path) -> str:
         return path.relative_to(self.root).as_posix()
@@ -108,12 +118,21 @@ class _Search:
             return True
         return bool(nulls) or path.name == FAILURES or path.resolve() in self.seen
 
+    def _is_among_dumps(self, path: Path) -> bool:
+        return self.root / DUMPS in path.parents
+
     def _folder(self, folder: Path) -> Iterator[Subject]:
         self.seen.add(folder.resolve())
         paths = listing(folder)
         sharded = any("shards" in self.globs[glob] for glob in self._matching(folder))
-        if sharded or _is_one_dump(paths):
+        if sharded:
             yield self._subject("dump", folder)
+        elif _is_one_dump(paths):
+            yield self._subject("dump", folder)
+            others = [path for path in paths if not _is_part_of_a_dump(path)]
+            yield from self._each(others, paths)
+        elif not paths and self._is_among_dumps(folder):
+            yield self._subject("stray", folder)
         elif (folder / "config.json").is_file() and not backends_for(folder):
             yield self._subject("artifact", folder)  # a port's own checkpoint
         else:
@@ -126,17 +145,27 @@ class _Search:
             runners = backends_for(folder)
             for backend in runners if runners[1:] else [None]:
                 yield self._subject("artifact", folder, backend)
+        yield from self._each(paths, paths, is_export)
+
+    def _each(
+        self, paths: list[Path], beside: list[Path], is_export: bool = False
+    ) -> Iterator[Subject]:
+        has_graph = any(path.is_file() and backends_for(path) for path in beside)
         for path in paths:
             if self._is_left_out(path):
                 continue
             if path.is_dir():
                 yield from self._folder(path)
             elif backends_for(path):
-                if not (is_export or _goes_with_another(path, paths)):
+                if not (is_export or _goes_with_another(path, beside)):
                     yield self._subject("artifact", path)
             elif path.suffix.lower() in READERS:
                 yield self._subject("dump", path)
-            elif path.suffix not in _SIDE_FILES:
+            elif (has_graph or is_export) and path.suffix in _WEIGHT_FILES + _NOTES:
+                continue
+            elif self._is_among_dumps(path):
+                yield self._subject("stray", path)
+            elif path.suffix not in _NOTES:
                 yield self._subject("unknown", path)
 
 

@@ -33,6 +33,13 @@ def skeleton(config: Config) -> Kimi:
         return Kimi(config)
 
 
+def planner(config: Config) -> Kimi:
+    """A model that can lay inputs out, and holds no weights."""
+    model = skeleton(config)
+    model.like = torch.zeros(0)
+    return model
+
+
 def is_expert_stack(parameter: str) -> bool:
     return parameter.rpartition(".")[0].endswith(".experts")
 

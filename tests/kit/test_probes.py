@@ -7,36 +7,30 @@ import torch
 from hypothesis import given
 
 import kimi_ref
-from kimi_ref.parity.taps.idle import TOWER, idle_in_all, idle_mechanisms, mechanisms
+from kimi_ref.parity.surgery.copies import copy_of
+from kimi_ref.parity.surgery.edits import change_input, change_output
+from kimi_ref.parity.taps.idle import TOWER, exercised_and_idle, idle_in_all, mechanisms
 from kimi_ref.parity.taps.inputs import plan_case
 from kimi_ref.presets import PRESETS, RELEASES, get_preset
 from kimi_ref.testing import presets
 from kimi_ref.weights.config.write import context_length
-from kimi_ref.weights.names import skeleton
+from kimi_ref.weights.names import planner
 
 load = cache(kimi_ref.load)
 
 
-def planner(config):
-    """A model that can lay inputs out, and holds no weights."""
-    model = skeleton(config)
-    model.like = torch.zeros(0)
-    return model
-
-
-def assert_each_mechanism_has_its_probe(config):
-    model, probes = planner(config), kimi_ref.probes(config)
-    left = {
-        name: idle_mechanisms(config, plan_case(model, inputs), None, [])
-        for name, inputs in probes.items()
-    }
-    assert [m.name for m in mechanisms(config) if m.idle in left[m.probe]] == []
-    assert idle_in_all(list(left.values())) == []
+def reached_by(config, inputs):
+    return exercised_and_idle(config, plan_case(planner(config), inputs))
 
 
 @pytest.mark.parametrize("name", [name for name in PRESETS if name not in RELEASES] + ["kimi-k2.5"])
-def test_each_mechanism_is_reached_by_the_probe_that_it_names(name):
-    assert_each_mechanism_has_its_probe(get_preset(name).config)
+def test_some_probe_reaches_each_mechanism_that_needs_no_traffic(name):
+    config = get_preset(name).config
+    runs = [reached_by(config, inputs) for inputs in kimi_ref.probes(config).values()]
+    exercised = {name for names, _ in runs for name in names}
+    wanted = {m.name for m in mechanisms(config) if not m.traffic and m.components != ("experts",)}
+    assert exercised == wanted
+    assert idle_in_all(exercised, [line for _, lines in runs for line in lines]) == []
 
 
 @given(presets())
@@ -46,25 +40,40 @@ def test_drawn_configs_get_probes_that_they_accept(preset):
 
 
 @pytest.mark.parametrize(
-    ("release", "expected"),
+    ("probes", "apart", "together"),
     [
-        ("kimi-k2.5", ["RoPE at long range", "prefill in pieces", "packing"]),
-        ("kimi-k3.1", ["KDA on parallel keys", "prefill in pieces", "packing"]),
+        (["long", "decode"], ["key selection", "the cache"], "key selection through the cache"),
+        (["left-padding", "image"], ["left padding", "the vision tower"], "padding with media"),
+        (["right-padding"], ["right padding"], "left padding"),
+        (["image", "images"], ["item boundaries"], "one size in two shapes"),
+        (["packed"], ["packing"], "an empty sequence"),
+        (["long"], ["KDA's state across chunks"], "long prompts"),
     ],
 )
-def test_the_probing_set_is_told_what_only_the_probes_reach(release, expected):
-    config = get_preset(f"{release}-tiny").config
-    case = plan_case(planner(config), kimi_ref.probing_inputs(config))
-    assert [line.split(" (")[0] for line in idle_mechanisms(config, case, None, [])] == expected
+def test_mechanisms_that_ran_apart_do_not_count_as_run_together(probes, apart, together):
+    config = get_preset("kimi-k3.1-tiny").config
+    runs = [reached_by(config, kimi_ref.probes(config)[probe]) for probe in probes]
+    exercised = {name for names, _ in runs for name in names}
+    idle = idle_in_all(exercised, [line for _, lines in runs for line in lines])
+    assert exercised >= set(apart) and any(line.startswith(f"{together} (") for line in idle)
 
 
-def test_a_run_without_media_does_not_hide_what_the_others_left_idle():
-    no_clip = "time embedding and frame pooling (no clip)"
-    runs = [
-        [TOWER.idle, "100% of the experts (never chosen)"],
-        [no_clip, "30% of the experts (never chosen)"],
-    ]
-    assert idle_in_all(runs) == [no_clip, "30% of the experts (never chosen)"]
+def test_of_several_runs_the_one_that_chose_most_experts_counts():
+    lines = ["100% of the experts (never chosen)", TOWER.idle, "30% of the experts (never chosen)"]
+    assert idle_in_all({TOWER.name}, lines) == ["30% of the experts (never chosen)"]
+
+
+@pytest.mark.parametrize("fault", [None, "experts", "ids"])
+def test_a_wide_preset_shows_ids_that_are_kept_in_too_few_bits(fault):
+    port = copy_of(load("kimi-k2-wide", torch.float32))
+    if fault == "experts":
+        change_output(port.decoder.layers[-1].mlp.gate, lambda chosen: chosen % 2**8)
+    elif fault:
+        change_input(port.decoder.embed_tokens, lambda ids: ids % 2**16)
+    dump = kimi_ref.trace(port, **kimi_ref.probes(port.config)["decode"])
+    report = kimi_ref.diff(load("kimi-k2-wide"), dump, diagnose=False)
+    assert report.verdict == ("fail" if fault else "pass")
+    assert fault or {"token ids past 16 bits", "expert ids past 8 bits"} <= set(report.exercised)
 
 
 def test_both_forms_of_placeholder_are_the_same_prompt():

@@ -26,7 +26,8 @@ LEVELS = [
     {"export", "testing"},
     {"backends"},
     {"kernel_checks"},
-    {"cli", "pytest_plugin"},
+    {"pytest_plugin"},
+    {"cli"},
     {"__main__"},
 ]
 LEVEL = {part: level for level, parts in enumerate(LEVELS) for part in parts}

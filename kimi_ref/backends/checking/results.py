@@ -102,7 +102,8 @@ class CheckResult:
     @property
     def idle(self) -> list[str]:
         """The mechanisms that every run left idle."""
-        return idle_in_all([report.idle for report in self.reports])
+        exercised = {name for report in self.reports for name in report.exercised}
+        return idle_in_all(exercised, [line for report in self.reports for line in report.idle])
 
     def to_dict(self) -> dict[str, Any]:
         used = self.budget_used

@@ -1,15 +1,24 @@
 """What passing dumps have shown of a model: which modules, and under which mechanisms."""
 
-from collections.abc import Iterable, Iterator
+import textwrap
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
+from torch import Tensor
+
 from kimi_ref.config import Config
+from kimi_ref.model import Kimi
 from kimi_ref.parity.report import Report
-from kimi_ref.parity.taps.idle import NEVER_CHOSEN, TOWER, Component, mechanisms
+from kimi_ref.parity.taps.idle import BYTE_IDS, SHORT_IDS, TOWER, Component, mechanisms
+from kimi_ref.parity.taps.inputs import plan_case
 from kimi_ref.parity.taps.table import Unit, tap_table, units_of
 from kimi_ref.weights.part import Part, format_ranges
 
-EXPERTS = "nine in ten of the experts"
+# Steps of preprocessing -> the probes that need them, if a port makes its own pixels.
+PREPROCESSING = {
+    "a picture's alpha": ("transparent", "resized"),
+    "resizing a picture": ("resized",),
+}
 
 
 @dataclass(frozen=True)
@@ -47,17 +56,27 @@ def _has_tower(config: Config, whole: list[Unit]) -> bool:
     return all(unit in whole for unit in units_of(config) if unit.half == "vision")
 
 
-def _missing_components(config: Config, modules: frozenset[str]) -> set[Component]:
-    """Those that the model has, and of which not one was judged."""
-    text, layers = config.text, [unit for unit in units_of(config) if unit.kind == "layer"]
-    attending = {unit.number for unit in layers if f"{unit.paths[0]}.self_attn" in modules}
-    having: dict[Component, set[int]] = {
-        "KDA": set(text.kda_layers),
-        "MLA": set(range(text.layers)) - set(text.kda_layers),
-        "indexer": set(text.sparse_layers),
+def _judged_components(config: Config, modules: frozenset[str]) -> set[Component]:
+    """Those that the model lacks, or of which at least one was judged."""
+    text, whole = config.text, _whole_units(config, modules)
+    layers = [unit for unit in units_of(config) if unit.kind == "layer"]
+    having: dict[Component, tuple[str, set[int]]] = {
+        "KDA": ("self_attn", set(text.kda_layers)),
+        "MLA": ("self_attn", set(range(text.layers)) - set(text.kda_layers)),
+        "indexer": ("self_attn", set(text.sparse_layers)),
+        "experts": ("", set(text.moe_layers)),
+        "embedding": ("input_layernorm", {0}),
     }
-    missing = {name for name, numbers in having.items() if numbers and not numbers & attending}
-    return missing if _has_tower(config, _whole_units(config, modules)) else missing | {"tower"}
+
+    def is_judged(unit: Unit, module: str) -> bool:
+        return f"{unit.paths[0]}.{module}" in modules if module else unit in whole
+
+    judged = {
+        name
+        for name, (module, numbers) in having.items()
+        if not numbers or any(is_judged(x, module) for x in layers if x.number in numbers)
+    }
+    return judged | {"tower"} if _has_tower(config, whole) else judged
 
 
 def exercise_of(config: Config, report: Report, part: Part) -> Exercise:
@@ -65,16 +84,15 @@ def exercise_of(config: Config, report: Report, part: Part) -> Exercise:
     if report.verdict != "pass":
         return Exercise()
     modules = frozenset(_judged_modules(config, report, part))
-    missing = _missing_components(config, modules)
+    judged = _judged_components(config, modules)
     reached = {
         mechanism.name
         for mechanism in mechanisms(config)
-        if mechanism.idle not in report.idle and missing.isdisjoint(mechanism.components)
+        if mechanism.name in report.exercised and judged.issuperset(mechanism.components)
     }
-    whole = {unit.number for unit in _whole_units(config, modules) if unit.kind == "layer"}
-    few_chosen = any(line.endswith(NEVER_CHOSEN) for line in report.idle)
-    if whole & set(config.text.moe_layers) and not few_chosen:
-        reached.add(EXPERTS)
+    if report.probe and any(tap.tap == "pixel_values" for tap in report.taps):
+        probe = report.probe.removesuffix("-expanded")
+        reached |= {step for step, probes in PREPROCESSING.items() if probe in probes}
     return Exercise(modules, frozenset(reached))
 
 
@@ -89,16 +107,39 @@ def _unjudged(config: Config, exercise: Exercise) -> Iterator[str]:
         yield "the head"
 
 
-def summary(config: Config, exercise: Exercise) -> Iterator[str]:
-    """Lines that say what has been exercised and, with a probe for each, what has not."""
-    probes = {mechanism.name: mechanism.probe for mechanism in mechanisms(config)}
-    probes |= {EXPERTS: "long"} if config.text.moe_layers else {}
-    done = [name for name in probes if name in exercise.mechanisms]
-    yield f"Exercised: {'; '.join(done) or 'nothing'}"
-    if unjudged := list(_unjudged(config, exercise)):
+def _advice(model: Kimi, probes: Mapping[str, Mapping[str, Tensor]]) -> dict[str, str]:
+    """Each mechanism -> how to reach it: with the first probe that does, as a rule."""
+    cases = {name: plan_case(model, inputs) for name, inputs in probes.items()}
+    advice = {}
+    for mechanism in mechanisms(model.config):
+        probe = next((name for name, case in cases.items() if mechanism.reached(case)), None)
+        probe = "long" if "experts" in mechanism.components else probe  # many tokens, many experts
+        otherwise = "record an engine's traffic" if mechanism.traffic else "give inputs of your own"
+        advice[mechanism.name] = f"run the probe {probe}" if probe else f"no probe: {otherwise}"
+    for step, (probe, *_) in PREPROCESSING.items():
+        if probe in probes:
+            advice[step] = f"run the probe {probe} from its picture, and dump pixel_values"
+    return advice
+
+
+def _too_small_for(config: Config) -> Iterator[str]:
+    if config.text.vocab_size <= SHORT_IDS:
+        yield "token ids past 16 bits"
+    if config.text.moe and config.text.moe.experts <= BYTE_IDS:
+        yield "expert ids past 8 bits"
+
+
+def summary(
+    model: Kimi, probes: Mapping[str, Mapping[str, Tensor]], exercise: Exercise
+) -> Iterator[str]:
+    """Lines that say what has been exercised and, with a way to reach each, what has not."""
+    advice = _advice(model, probes)
+    done = "; ".join(name for name in advice if name in exercise.mechanisms)
+    yield from textwrap.wrap(f"Exercised: {done or 'nothing'}", 96, subsequent_indent="  ")
+    if unjudged := list(_unjudged(model.config, exercise)):
         yield f"Not wholly judged by a passing dump: {', '.join(unjudged)}"
-    if left := {name: probe for name, probe in probes.items() if name not in done}:
-        yield "Not exercised:"
-        yield from (f"  {name:34}run the probe {probe}" for name, probe in left.items())
-    else:
-        yield "Not exercised: nothing"
+    left = {name: way for name, way in advice.items() if name not in exercise.mechanisms}
+    yield "Not exercised:" if left else "Not exercised: nothing"
+    yield from (f"  {name:34}{way}" for name, way in left.items())
+    if beyond := list(_too_small_for(model.config)):
+        yield f"This checkpoint has no {' and no '.join(beyond)}: see the -wide presets"

@@ -1,5 +1,6 @@
 """A kit's layout, and what it knows about the dumps that a user has put in it."""
 
+import os
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -20,10 +21,15 @@ INDEX, CHECKPOINT, PROBES, DUMPS = "kit.json", "checkpoint", "probes", "dumps"
 RAW_INPUTS, INPUTS_FILE, GOLDEN, PICTURES = "inputs", "inputs.safetensors", "golden", "pictures"
 
 
+def _absolute(path: Path) -> Path:
+    """Links are not followed: a dump belongs to the kit that it was linked into."""
+    return Path(os.path.abspath(path))  # noqa: PTH100
+
+
 @dataclass(frozen=True)
 class Kit:
     root: Path
-    probes: tuple[str, ...]
+    pictures: dict[str, list[list[Path]]]  # of every probe: each item's frames
     fingerprints: frozenset[str]  # of the golden results
 
     @classmethod
@@ -37,7 +43,18 @@ class Kit:
         marks = (
             golden.section(tap).get("fingerprint", None) for golden in taps for tap in golden.values
         )
-        return cls(root, tuple(probes.values), frozenset(map(str, filter(None, marks))))
+        pictures = {
+            name: [
+                [root / file for file in item] for item in probes.section(name).get("pictures", [])
+            ]
+            for name in probes.values
+        }
+        return cls(root, pictures, frozenset(map(str, filter(None, marks))))
+
+    @classmethod
+    def around(cls, path: Path) -> "Kit | None":
+        """The kit in which a dump lies."""
+        return next(filter(None, map(cls.find, _absolute(path).parents)), None)
 
     def owns(self, path: Path) -> bool:
         """Whether the kit wrote it. A user's files anywhere else, even among these, are dumps."""
@@ -48,25 +65,13 @@ class Kit:
             return len(input_names(names)) == len(names)  # type: ignore[arg-type]
         return path.name in (INPUTS_FILE, GOLDEN, PICTURES)
 
-    def probe_of(self, path: Path) -> str | None:
+    def inputs(self, probe: str) -> Dump:
+        return open_dump(self.root / PROBES / probe / INPUTS_FILE)
+
+    def probe_named_by(self, path: Path) -> str | None:
         """The probe that a dump, or a folder above it, is named after."""
-        names = [part.partition(".")[0] for part in path.relative_to(self.root).parts]
-        return next((name for name in reversed(names) if name in self.probes), None)
-
-    def with_inputs(self, dump: Dump, probe: str) -> Dump:
-        """Lend a probe's inputs to a dump that has none, or that has the probe's ids.
-
-        A dump that has ids states its own steps, since nothing else shows that it took any.
-        """
-        own, inputs = input_names(dump), open_dump(self.root / PROBES / probe / INPUTS_FILE)
-        lent = {name: entry for name, entry in inputs.entries.items() if name not in own}
-        if own:
-            ids = inputs["input_ids"].flatten().long()
-            if "input_ids" not in own or not dump["input_ids"].flatten().long().equal(ids):
-                return dump
-            lent.pop("step_lengths", None)
-            lent["input_ids"] = inputs.entries["input_ids"]  # with its shape
-        return Dump(dump.where, dump.entries | lent, dump.notes)
+        names = [part.partition(".")[0] for part in _absolute(path).relative_to(self.root).parts]
+        return next((name for name in reversed(names) if name in self.pictures), None)
 
     def refuse_golden(self, dump: Dump, report: Report) -> None:
         """A golden result may start a part, but must not be judged as the port's."""

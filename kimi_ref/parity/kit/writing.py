@@ -1,6 +1,7 @@
 """Writing a kit."""
 
 import json
+import os
 import shutil
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -20,10 +21,13 @@ from kimi_ref.parity.taps.probes import Probe, draw_probes
 from kimi_ref.parity.taps.tracing import save_trace, stream_trace
 from kimi_ref.progress import progress
 from kimi_ref.weights.config.fields import Fields
+from kimi_ref.weights.loading.checkpoint import INDEX, list_shards, read_headers
 from kimi_ref.weights.loading.loader import load, open_source
+from kimi_ref.weights.writing.writer import write_index
 
 PAGE = Path(__file__).with_name("page.md")
 COPIED_BYTES = 2**32  # a larger checkpoint is linked
+GOLDEN_ROWS = 1000  # for more tokens or patches than this, the golden results would fill the disk
 
 
 def adopt_checkpoint(source: str, target: Path) -> None:
@@ -31,12 +35,17 @@ def adopt_checkpoint(source: str, target: Path) -> None:
     folder = open_source(source).folder
     assert folder
     files = [path for path in folder.iterdir() if path.is_file()]
-    if sum(path.stat().st_size for path in files) > COPIED_BYTES:
-        target.symlink_to(folder.resolve())
-        return
+    is_large = sum(path.stat().st_size for path in files) > COPIED_BYTES
     target.mkdir()
     for path in files:
-        shutil.copyfile(path, target / path.name)
+        (os.symlink if is_large else shutil.copyfile)(path.resolve(), target / path.name)
+
+
+def _add_index(checkpoint: Path) -> None:
+    """Every release has one, so converters count on it."""
+    if not (checkpoint / INDEX).exists():
+        names = list_shards(checkpoint, lambda _: True)
+        write_index(checkpoint, {name: read_headers(checkpoint / name) for name in names})
 
 
 def _stated_context(checkpoint: Path) -> int | None:
@@ -56,7 +65,9 @@ def _write_tensor(name: str, value: Tensor, folder: Path, root: Path) -> dict[st
 
 
 def _write_golden(model: Kimi, probe: Probe, folder: Path, root: Path) -> dict[str, Any]:
-    entries = {}
+    entries: dict[str, Any] = {}
+    if probe.inputs["input_ids"].numel() + len(probe.inputs.get("pixel_values", ())) > GOLDEN_ROWS:
+        return entries
     for name, exact in stream_trace(model, ["standard", "*.embed_tokens"], **probe.inputs):
         if name not in INPUTS:
             stored = rounded_to_odd(exact) if exact.is_floating_point() else exact
@@ -110,6 +121,7 @@ def write_kit(write_checkpoint: Callable[[Path], None], folder: Path, seed: int 
     with staged(folder) as root:
         root.mkdir()
         write_checkpoint(checkpoint := root / layout.CHECKPOINT)
+        _add_index(checkpoint)
         model = load(checkpoint)  # so that the results are those of the files, as stored
         media = media_config(model) if model.config.vision else None
         probes = draw_probes(model.config, seed, _stated_context(checkpoint), media)

@@ -97,7 +97,9 @@ class Findings:
     failures: tuple[Failure, ...] = ()  # each distinct one, the largest first
     diagnosed: bool = True  # whether known mistakes were tried
     doubt: str | None = None  # why there can be no pass, other than for lack of taps
-    idle: tuple[str, ...] = ()  # mechanisms that these inputs did not exercise
+    probe: str | None = None  # the kit's probe whose inputs the dump was held to
+    exercised: tuple[str, ...] = ()  # mechanisms that these inputs reached
+    idle: tuple[str, ...] = ()  # and those that they did not, each with what it lacked
     unrecognised: dict[str, list[str]] = field(default_factory=dict)  # name -> nearest taps
     set_aside: dict[str, str] = field(default_factory=dict)  # name -> why it was left out
     weights: tuple[dict[str, Any], ...] = ()  # name, distance, suspect and note of each tensor

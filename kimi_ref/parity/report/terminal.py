@@ -107,7 +107,10 @@ def _failure(report: Findings, failure: Failure) -> Iterator[tuple[str, str]]:
     if failure.passes_with:
         yield "If meant", f"it would pass with {' or '.join(failure.passes_with)}"
     if failure.other_weights:
-        yield "If meant", "for requantised weights or an adapter, give the port's own with --weights"
+        yield (
+            "If meant",
+            "for requantised weights or an adapter, give the port's own with --weights",
+        )
     if failure.also:
         yield "Also wrong", _joined(failure.also)
 

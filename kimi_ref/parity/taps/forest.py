@@ -48,6 +48,12 @@ class Forest:
             raise MalformedTensor("previous_rows", "some rows follow each other in a circle")
         return depths, trees, order
 
+    def path_to(self, row: int) -> list[int]:
+        path = [row]
+        while (before := self.previous[path[-1]]) != NO_ROW:
+            path.append(before)
+        return path[::-1]
+
     def rewired(self, previous_of: Callable[[slice], int]) -> "Forest":
         """The forest in which each segment follows the row that `previous_of` gives for it."""
         previous = torch.tensor(self.previous, device=self.device)

@@ -1,23 +1,29 @@
-"""The mechanisms that a run's inputs leave idle, so that no verdict on it can cover them."""
+"""The mechanisms that a run reaches, and those that it leaves idle, so that no verdict covers."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import combinations
 from typing import Literal
 
 import torch
 
 from kimi_ref.config import Config, TextConfig, VisionConfig
-from kimi_ref.parity.taps.forest import Forest
 from kimi_ref.parity.taps.inputs import Case
+from kimi_ref.parity.taps.table import Tap
 from kimi_ref.text.layout import Layout
 from kimi_ref.text.rope import rope_frequencies
 from kimi_ref.weights.config.write import context_length
 
 KERNEL_CHUNK = 64  # the chunk of fla's KDA kernels, and of most ports
+SPLIT_LENGTH = 8 * 640  # a port that shares a prompt among 8 chips may do so only past this
+BYTE_IDS, SHORT_IDS = 2**8, 2**16  # so many ids fit in 8 and in 16 bits
+MOST_EXPERTS = "nine in ten of the experts"
 NEVER_CHOSEN = "of the experts (never chosen)"  # follows their share
 
-Component = Literal["tower", "KDA", "MLA", "indexer"]
+Component = Literal["tower", "embedding", "KDA", "MLA", "indexer", "experts"]
+ATTENTION: tuple[Component, ...] = ("KDA", "MLA")
+Chosen = Sequence[Collection[int]]  # for each router, the experts that it chose
 
 
 @dataclass(frozen=True)
@@ -25,8 +31,8 @@ class Mechanism:
     name: str
     lack: str  # what is missing from inputs that leave it idle
     components: tuple[Component, ...]  # those of the model's that it runs in
-    probe: str  # one that reaches it
     reached: Callable[[Case], bool]
+    traffic: bool | None = None  # whether only serving traffic can reach it, or only other runs
 
     @property
     def idle(self) -> str:
@@ -57,11 +63,8 @@ def _layout(case: Case) -> Layout:
 
 def _sequences(case: Case) -> list[torch.Tensor]:
     """The positions of each sequence's tokens."""
-    layout = _layout(case)
-    if forest := case.forest:  # a request's last path, with the prefix that it took
-        return [layout.positions.new_tensor(range(forest.depths[n] + 1)) for n in forest.last_rows]
-    rows = zip(layout.positions, layout.sequences, strict=True)
-    return [row[owner == n] for row, owner in rows for n in owner.unique() if n >= 0]
+    positions = _layout(case).positions.flatten()
+    return [positions[rows] for rows in case.sequence_rows()]
 
 
 def _longest(case: Case) -> int:
@@ -86,71 +89,114 @@ def _longest_repeat(case: Case, media_token_id: int | None) -> int:
     )
 
 
-TOWER = Mechanism("the vision tower", "no media", ("tower",), "image", lambda c: bool(c.grids))
+def _largest_id(case: Case, media_token_id: int | None) -> int:
+    if (ids := case.inputs.get("input_ids")) is None:
+        return 0
+    real = case.inputs.get("attention_mask", torch.ones_like(ids)).bool()
+    return int((ids * (real & (ids != (media_token_id or -1)))).max())
+
+
+def _later_steps(case: Case) -> list[slice]:
+    """The runs of tokens that continue from a cache."""
+    if forest := case.forest:
+        return [rows for rows in forest.segments if forest.depths[rows.start]]
+    return case.steps[1:]
+
+
+def _decoded(case: Case) -> list[int]:
+    """The tokens of each row that came through the cache one at a time."""
+    return [step.start for step in _later_steps(case) if step.stop - step.start == 1]
+
+
+def _deepest_decoded(case: Case) -> int:
+    """The most tokens that a decode step has before it."""
+    if forest := case.forest:
+        return max((forest.depths[row] for row in _decoded(case)), default=0)
+    real = _layout(case).real
+    return max(((real.cumsum(1) - 1) * real)[:, _decoded(case)].flatten().tolist(), default=0)
+
+
+def _padded(case: Case, left: bool) -> bool:
+    """Whether padding stands before a token, where attention could see it; or else after one."""
+    real = _layout(case).real.int()
+    return bool((real.diff() == (1 if left else -1)).any())
+
+
+def _packed(case: Case) -> bool:
+    if forest := case.forest:
+        return any(len(set(forest.requests[rows])) > 1 for rows in case.steps)
+    return _layout(case).cu_seqlens is not None and len(_sequences(case)) > 1
+
+
+def _has_empty_sequence(case: Case) -> bool:
+    """One at the end shifts no other."""
+    bounds = _layout(case).cu_seqlens
+    return bounds is not None and bool(((bounds.diff() == 0) & (bounds[1:] < bounds[-1])).any())
+
+
+TOWER = Mechanism("the vision tower", "no media", ("tower",), lambda case: bool(case.grids))
 
 
 def _tower_mechanisms(vision: VisionConfig) -> Iterator[Mechanism]:
-    def tower(name: str, lack: str, probe: str, reached: Callable[[Case], bool]) -> Mechanism:
-        return Mechanism(name, lack, ("tower",), probe, reached)
+    def tower(name: str, lack: str, reached: Callable[[list[list[int]]], bool]) -> Mechanism:
+        return Mechanism(name, lack, ("tower",), lambda case: reached(case.grids))
 
     yield TOWER
     yield tower(
         "position-table resampling",
         "only the table's own grid",
-        "images",
-        lambda case: any((h, w) != vision.table_size for _, h, w in case.grids),
+        lambda grids: any((h, w) != vision.table_size for _, h, w in grids),
     )
     yield tower(
-        "rows against columns",
-        "only square grids",
-        "images",
-        lambda case: any(h != w for _, h, w in case.grids),
+        "rows against columns", "only square grids", lambda grids: any(h != w for _, h, w in grids)
     )
     if vision.max_frames > 1:
         yield tower(
             "time embedding and frame pooling",
             "no clip",
-            "clip",
-            lambda case: any(t > 1 for t, _, _ in case.grids),
+            lambda grids: any(g[0] > 1 for g in grids),
         )
     yield tower(
         "item boundaries",
         "no two items of different sizes",
-        "images",
-        lambda case: len(set(map(math.prod, case.grids))) > 1,
+        lambda grids: len(set(map(math.prod, grids))) > 1,
+    )
+    yield tower(
+        "one size in two shapes",
+        "no grids such as 4x6 and 6x4",
+        lambda grids: any(
+            a != b and math.prod(a) == math.prod(b) for a, b in combinations(grids, 2)
+        ),
     )
 
 
 def _length_mechanisms(config: Config) -> Iterator[Mechanism]:
     """Those that need enough tokens, or enough distance between them."""
     text = config.text
-    yield Mechanism(
-        "attention between tokens", "one token", ("KDA", "MLA"), "plain", lambda c: _longest(c) > 1
-    )
+
+    def past(name: str, tokens: int, *components: Component) -> Mechanism:
+        lack = f"no more than {tokens:,} tokens" if tokens > 1 else "one token"
+        return Mechanism(name, lack, components, lambda case: _longest(case) > tokens)
+
+    yield past("attention between tokens", 1, *ATTENTION)
     if text.kda_layers:
-        yield Mechanism(
-            "KDA's state across chunks",
-            f"no more than {KERNEL_CHUNK} tokens",
-            ("KDA",),
-            "plain",
-            lambda case: _longest(case) > KERNEL_CHUNK,
-        )
+        yield past("KDA's state across chunks", KERNEL_CHUNK, "KDA")
         yield Mechanism(
             "KDA on parallel keys",
             f"no token repeated {KERNEL_CHUNK} times in a row",
             ("KDA",),
-            "repeated-token",
             lambda case: _longest_repeat(case, config.media_token_id) >= KERNEL_CHUNK,
         )
     if text.indexer and text.sparse_layers:
         top_k = text.indexer.top_k
+        yield past("key selection", top_k, "indexer")
         yield Mechanism(
-            "key selection",
-            f"no more than {top_k} tokens",
+            "key selection through the cache",
+            f"no decode step after {top_k:,} tokens",
             ("indexer",),
-            "long",
-            lambda case: _longest(case) > top_k,
+            lambda case: _deepest_decoded(case) >= top_k,
         )
+    yield past("long prompts", SPLIT_LENGTH, *ATTENTION)
     if not rotates(text):
         return
     if reach := yarn_reach(text):
@@ -158,7 +204,6 @@ def _length_mechanisms(config: Config) -> Iterator[Mechanism]:
             "YaRN's frequencies",
             f"no more than {reach} positions",
             ("MLA",),
-            "long",
             lambda case: _span(case) >= reach,
         )
     far = context_length(text) // 4
@@ -166,87 +211,155 @@ def _length_mechanisms(config: Config) -> Iterator[Mechanism]:
         "RoPE at long range",
         f"no two tokens {far:,} positions apart",
         ("MLA",),
-        "far-positions",
         lambda case: _span(case) >= far,
+    )
+    yield Mechanism(
+        "far positions through the cache",
+        f"no decode step past position {far:,}",
+        ("MLA",),
+        lambda case: bool((_layout(case).positions[:, _decoded(case)] >= far).any()),
     )
 
 
-def _serving_mechanisms() -> Iterator[Mechanism]:
-    """Those that follow from how the tokens are fed."""
+def _serving_mechanisms(config: Config) -> Iterator[Mechanism]:
+    """Those that follow from how the tokens are fed. Serving engines do not pad."""
 
-    def later_steps(case: Case) -> list[int]:
-        forest, later = case.forest, case.steps[1:]
-        later = [rows for rows in forest.segments if forest.depths[rows.start]] if forest else later
-        return [step.stop - step.start for step in later]
+    def fed(
+        name: str, lack: str, reached: Callable[[Case], object], traffic: bool | None = None
+    ) -> Mechanism:
+        return Mechanism(name, lack, ATTENTION, lambda case: bool(reached(case)), traffic)
 
-    def packed(case: Case) -> bool:
+    def decodes_several(case: Case) -> bool:
         if forest := case.forest:
-            return any(len(set(forest.requests[rows])) > 1 for rows in case.steps)
-        return _layout(case).cu_seqlens is not None and len(_sequences(case)) > 1
+            return len({forest.requests[row] for row in _decoded(case)}) > 1
+        return len(_sequences(case)) > 1 and bool(_decoded(case))
 
-    def padded(case: Case) -> bool:
-        return case.has("padding") or case.has("traffic")  # serving engines do not pad
+    def starts(case: Case) -> list[int]:
+        return [rows.start for rows in case.forest.segments] if case.forest else []
 
-    rows: list[tuple[str, str, str, Callable[[Case], bool]]] = [
-        ("the cache", "no decode steps", "decode", lambda case: 1 in later_steps(case)),
-        (
-            "prefill in pieces",
-            "no later step of several tokens",
-            "chunked-prefill",
-            lambda case: max(later_steps(case), default=0) > 1,
-        ),
-        ("batching", "one sequence", "batch", lambda case: len(_sequences(case)) > 1),
-        ("padding", "no masked token", "left-padding", padded),
-        ("packing", "no row of several sequences", "packed", packed),
-    ]
-    for name, lack, probe, reached in rows:
-        yield Mechanism(name, lack, ("KDA", "MLA"), probe, reached)
+    yield fed("the cache", "no decode steps", _decoded)
+    yield fed(
+        "prefill in pieces",
+        "no later step of several tokens",
+        lambda case: len(_later_steps(case)) > len(_decoded(case)),
+    )
+    yield fed("batching", "one sequence", lambda case: len(_sequences(case)) > 1)
+    yield fed("a batch through the cache", "no decode steps of two sequences", decodes_several)
+    yield fed("left padding", "none before a token", lambda case: _padded(case, left=True), False)
+    yield fed("right padding", "none after a token", lambda case: _padded(case, left=False), False)
+    yield fed(
+        "padding in the cache",
+        "no decode step after padding",
+        lambda case: _decoded(case) and _padded(case, left=True),
+        False,
+    )
+    yield fed("packing", "no row of several sequences", _packed)
+    yield fed("an empty sequence", "none packed before another", _has_empty_sequence, False)
+    yield fed(
+        "the prefix cache",
+        "no request took another's prefix",
+        lambda case: case.forest and any(map(case.forest.takes_a_prefix, starts(case))),
+        True,
+    )
+    yield fed(
+        "speculation",
+        "no rejected draft",
+        lambda case: case.forest and any(map(case.forest.rolls_back, starts(case))),
+        True,
+    )
+    if config.vision:
+        yield Mechanism(
+            "padding with media",
+            "no media in a padded batch",
+            ("tower", *ATTENTION),
+            lambda case: bool(case.prompt) and case.has("padding"),
+            False,
+        )
+        yield Mechanism(
+            "media in the cache",
+            "no decode step after media",
+            ("tower", *ATTENTION),
+            lambda case: bool(case.prompt and _decoded(case)),
+        )
 
 
-def _idle_in_traffic(forest: Forest) -> Iterator[str]:
-    """Only a serving engine has these, so no other run is asked for them."""
-    starts = [rows.start for rows in forest.segments]
-    if not any(map(forest.takes_a_prefix, starts)):
-        yield "the prefix cache (no request took another's prefix)"
-    if not any(map(forest.rolls_back, starts)):
-        yield "speculation (no rejected draft)"
-
-
-def mechanisms(config: Config) -> list[Mechanism]:
-    """Those of a model that only some inputs reach."""
+def mechanisms(config: Config, chosen: Chosen = ()) -> list[Mechanism]:
+    """Those of a model that only some inputs reach. Which experts ran depends on the weights."""
     tower = _tower_mechanisms(config.vision) if config.vision else ()
-    return [*tower, *_length_mechanisms(config), *_serving_mechanisms()]
+    found = [*tower, *_length_mechanisms(config), *_serving_mechanisms(config)]
+    if config.text.vocab_size > SHORT_IDS:
+        found.append(
+            Mechanism(
+                "token ids past 16 bits",
+                f"none over {SHORT_IDS - 1:,}",
+                ("embedding",),
+                lambda case: _largest_id(case, config.media_token_id) >= SHORT_IDS,
+            )
+        )
+    if (moe := config.text.moe) and config.text.moe_layers:
+        most = bool(chosen) and _unchosen(config, chosen) <= 0.1
+        found.append(Mechanism(MOST_EXPERTS, "", ("experts",), lambda _: most))
+        if moe.experts > BYTE_IDS:
+            high = any(max(experts, default=0) >= BYTE_IDS for experts in chosen)
+            lack = f"none over {BYTE_IDS - 1} chosen"
+            found.append(Mechanism("expert ids past 8 bits", lack, ("experts",), lambda _: high))
+    return found
 
 
-def idle_mechanisms(
-    config: Config, case: Case, only: str | None, experts_reached: Sequence[float]
-) -> tuple[str, ...]:
-    """`only` is the half that was judged; `experts_reached` is the share that each router chose."""
+def _unchosen(config: Config, chosen: Chosen) -> float:
+    assert config.text.moe
+    return 1 - sum(map(len, chosen)) / len(chosen) / config.text.moe.experts
+
+
+def _answer_for_last_tokens(case: Case, taps: Sequence[Tap]) -> bool:
+    """A token shows nothing of those after it, so logits alone need each sequence's last."""
+    if (kept := case.logit_positions) is None or not any(tap.rows == "logits" for tap in taps):
+        return True
+    if any(tap.rows == "tokens" and tap.is_branch for tap in taps):
+        return True
+    owners = _layout(case).sequences
+    ends = (
+        (n, int((row == s).nonzero()[-1])) for n, row in enumerate(owners) for s in row.unique()
+    )
+    return all(end in kept[n] for n, end in ends if owners[n, end] >= 0)
+
+
+def exercised_and_idle(
+    config: Config,
+    case: Case,
+    only: str | None = None,
+    chosen: Chosen = (),
+    taps: Sequence[Tap] = (),
+) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """The names of those reached, and a line for each other. `only` is the half that was judged."""
+    text = only != "vision" and case.layout is not None
+    blind = text and not case.forest and not _answer_for_last_tokens(case, taps)
 
     def applies(mechanism: Mechanism) -> bool:
-        if "tower" in mechanism.components:  # without media, one line stands for them all
-            return only != "text" and (bool(case.grids) or mechanism is TOWER)
-        return only != "vision" and case.layout is not None
+        parts = set(mechanism.components)
+        if "tower" in parts and (only == "text" or not (case.grids or mechanism is TOWER)):
+            return False  # without media, one line stands for them all
+        if mechanism.traffic not in (None, case.has("traffic")):
+            return False
+        return parts == {"tower"} or (text and (bool(chosen) or "experts" not in parts))
 
-    idle = [m.idle for m in mechanisms(config) if applies(m) and not m.reached(case)]
-    idle += _idle_in_traffic(case.forest) if case.forest and only != "vision" else ()
-    if experts_reached and (share := 1 - sum(experts_reached) / len(experts_reached)) > 0.1:
-        idle.append(f"{share:.0%} {NEVER_CHOSEN}")
-    return tuple(idle)
+    exercised, idle = [], []
+    for mechanism in filter(applies, mechanisms(config, chosen)):
+        if not mechanism.reached(case):
+            few = mechanism.name == MOST_EXPERTS
+            idle.append(
+                f"{_unchosen(config, chosen):.0%} {NEVER_CHOSEN}" if few else mechanism.idle
+            )
+        elif blind:
+            idle.append(f"{mechanism.name} (no logits of some sequence's last token)")
+        else:
+            exercised.append(mechanism.name)
+    return tuple(exercised), tuple(idle)
 
 
-def idle_in_all(runs: Sequence[Sequence[str]]) -> list[str]:
-    """From what each of a model's runs left idle, what none of them reached."""
-    any_tower = VisionConfig(width=0, attention_width=0, heads=0, layers=0, mlp_width=0)
-    of_tower = {mechanism.idle for mechanism in _tower_mechanisms(any_tower)}
-
-    def leaves_idle(run: Sequence[str], line: str) -> bool:
-        if line.endswith(NEVER_CHOSEN):
-            return any(other.endswith(NEVER_CHOSEN) for other in run)
-        return line in run or (line in of_tower and TOWER.idle in run)
-
-    lines = dict.fromkeys(line for run in runs for line in run)
-    idle = [line for line in lines if all(leaves_idle(run, line) for run in runs)]
-    shares = [line for line in idle if line.endswith(NEVER_CHOSEN)]
-    least = sorted(shares, key=lambda line: (len(line), line))[:1]
-    return [line for line in idle if line not in shares] + least
+def idle_in_all(exercised: Collection[str], idle: Sequence[str]) -> list[str]:
+    """From the names and lines of all a model's runs, what none of them reached."""
+    lines = [line for line in dict.fromkeys(idle) if line.partition(" (")[0] not in exercised]
+    shares = [line for line in lines if line.endswith(NEVER_CHOSEN)]
+    least = sorted(shares, key=lambda line: (len(line), line))[: MOST_EXPERTS not in exercised]
+    return [line for line in lines if line not in shares] + least

@@ -53,6 +53,16 @@ class Case:
         """The steps that one call of a KDA seam stands for. In traffic it is called for each."""
         return [] if self.forest else self.steps
 
+    def sequence_rows(self) -> list[Tensor]:
+        """Each sequence's rows among the B * T, in order. A request's are those of its last path,
+        with the prefix that it took."""
+        assert self.layout
+        if forest := self.forest:
+            return [torch.tensor(forest.path_to(row)) for row in forest.last_rows]
+        owners = self.layout.sequences.cpu()
+        rows = zip(torch.arange(owners.numel()).view_as(owners), owners, strict=True)
+        return [row[owner == n] for row, owner in rows for n in owner.unique() if n >= 0]
+
     def has(self, what: str) -> bool:
         """Whether the text comes with "steps", "padding", "packing" or "traffic"."""
         if self.layout is None:

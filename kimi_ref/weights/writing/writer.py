@@ -113,7 +113,7 @@ def write_folder(
             )
             write_shard(scratch / shard, headers, blocks)
         if total > shard_bytes:
-            write_index(scratch, shards, total)
+            write_index(scratch, shards)
 
 
 def _write_json(path: Path, document: Document) -> None:
@@ -127,7 +127,8 @@ def _made_processors(config: Config) -> dict[str, Document]:
     return documents
 
 
-def write_index(folder: Path, shards: Mapping[str, Table], total: int) -> None:
+def write_index(folder: Path, shards: Mapping[str, Table]) -> None:
+    total = sum(stored_bytes(x) for headers in shards.values() for x in headers.values())
     weight_map = {name: shard for shard, headers in shards.items() for name in headers}
     index = {"metadata": {"total_size": total}, "weight_map": weight_map}
     _write_json(folder / INDEX, index)
