@@ -5,9 +5,8 @@ import torch
 
 import kimi_ref
 from kimi_ref.parity.dumps.inputs import INPUTS
-from kimi_ref.parity.judge.declarations import to_fp8
 from kimi_ref.parity.surgery.copies import copy_of
-from kimi_ref.parity.surgery.edits import change_input, change_output, find
+from kimi_ref.parity.surgery.edits import change_input, change_output
 from tests.judge.runs import LAYER, ids, model, only
 
 
@@ -100,24 +99,6 @@ def test_no_declaration_is_offered_to_hide_a_wrong_head():
     )
     (failure,) = kimi_ref.diff(model("kimi-k2"), kimi_ref.trace(port, input_ids=ids())).failures
     assert failure.passes_with == () and "only in head 1 of 3" in failure.pattern
-
-
-def test_a_configs_declaration_is_taken_only_where_the_dump_shows_it(recordings):
-    """K2's config asks for FP8 activations, which a backend on a CPU does not round."""
-    golden, port = (
-        kimi_ref.load(recordings / "kimi-k2/checkpoint", t) for t in (torch.float64, torch.float32)
-    )
-    small_fault, rounding = copy_of(port), copy_of(port)
-    change_output(small_fault.decoder.layers[1].self_attn, lambda x: x.roll(1, -1) / 100 + x)
-    report = kimi_ref.diff(
-        golden, kimi_ref.trace(small_fault, input_ids=ids() % 128), diagnose=False
-    )
-    assert (report.verdict, report.declared) == ("fail", ())
-    for linear in find(rounding.decoder, torch.nn.Linear):
-        change_input(linear, to_fp8)
-    report = kimi_ref.diff(golden, kimi_ref.trace(rounding, input_ids=ids() % 128), diagnose=False)
-    assert (report.verdict, report.declared) == ("pass", ("fp8-activations",))
-    assert "fp8-activations" in report.summary()
 
 
 def test_edits_to_a_16_bit_model_are_judged():

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
-from kimi_ref.parity.diagnosis.options import declarations_for, settings_for
+from kimi_ref.parity.diagnosis.options import declarations_for, like_other_weights, settings_for
 from kimi_ref.parity.diagnosis.patterns import describe
 from kimi_ref.parity.diagnosis.search import explain
 from kimi_ref.parity.judge.runs import Runs
@@ -70,11 +70,15 @@ class Diagnoser:
         if any(map(found.repeats, self.distinct)):
             return found
         largest = max((earlier.failure.size for earlier in self.distinct), default=0.0)
+        pattern = describe(runs, tap, outcome)
         if self.search and (len(self.distinct) < SEARCHES or failure.size > LARGER * largest):
             named = explain(runs, tap, outcome)
             options = settings_for(named) if named else declarations_for(runs, tap, outcome)
             failure = replace(failure, explanations=named, passes_with=tuple(options))
-        pattern = describe(runs, tap, outcome)[: 1 if failure.explanations else None]
+            shapeless = not (named or failure.passes_with or pattern[1:])
+            if shapeless and isinstance(outcome.stage, Stage):
+                failure = replace(failure, other_weights=like_other_weights(outcome.stage))
+        pattern = pattern[: 1 if failure.explanations else None]
         self.distinct.append(found := FailingTap(replace(failure, pattern=pattern), place))
         return found
 

@@ -5,10 +5,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import torch
+import torch.nn.functional as F
+from torch import Tensor
 
 from kimi_ref.parity.diagnosis.structure import wrong_gains
 from kimi_ref.parity.dtypes import dtype_name
 from kimi_ref.parity.judge.declarations import DECLARATIONS
+from kimi_ref.parity.judge.precision import declaring
 from kimi_ref.parity.judge.replay import Arithmetic
 from kimi_ref.parity.judge.runs import Runs
 from kimi_ref.parity.judge.stage import Stage
@@ -19,7 +22,8 @@ from kimi_ref.progress import progress
 
 SUGGESTED = 2
 # Rounding explains an error of about its own size. A far coarser format would merely hide it.
-SIMILAR = 5.0
+SIMILAR = (0.35, 5.0)
+STEADY, FEWEST_ROWS, MOST_ROWS = 0.3, 12, 256  # for `_steadiness`
 
 # Mistakes that are really another convention -> the setting that adopts it, and its value if the
 # mistake has no constant.
@@ -40,9 +44,10 @@ def settings_for(explanations: Sequence[Explanation]) -> Iterator[str]:
             yield f"--set {setting}={value or format(explanation.constant, '.6g')}"
 
 
-def _candidates(honest: Arithmetic, half: str) -> Iterator[tuple[str, Arithmetic]]:
+def _candidates(runs: Runs, half: str) -> Iterator[tuple[str, Arithmetic]]:
+    honest = runs.honest
     for name in (name for name in DECLARATIONS if name not in honest.declared):
-        yield f"--declare {name}", replace(honest, declared=(*honest.declared, name))
+        yield f"--declare {name}", declaring(runs.dump, honest, [name])
     for dtype in (torch.float32, torch.float16, torch.bfloat16):
         if dtype.itemsize < honest.dtypes[half].itemsize:
             yield (
@@ -51,15 +56,42 @@ def _candidates(honest: Arithmetic, half: str) -> Iterator[tuple[str, Arithmetic
             )
 
 
+def _steadiness(error: Tensor, stage: Stage) -> float:
+    """How far rows that are alike have errors that are alike, as a correlation over pairs of rows.
+
+    Other weights err in the same way on every row, while rounding errs afresh on each.
+    """
+    if len(rows := stage.rows.nonzero().flatten()[-MOST_ROWS:]) < FEWEST_ROWS:
+        return 0.0
+    units = (F.normalize(x[rows].double(), dim=1) for x in (error, stage.noise.golden))
+    return float(torch.stack([F.pdist(x).square() for x in units]).corrcoef()[0, 1].nan_to_num())
+
+
+def like_other_weights(stage: Stage) -> bool:
+    """Requantised weights, or an adapter, move every row by a little, and steadily."""
+    errors = stage.row_errors[stage.rows]
+    even = len(errors) > 0 and errors.median() / 5 < errors.min() and errors.median() < 0.5
+    return bool(even) and _steadiness(stage.error, stage) > STEADY
+
+
+def _resemblance(stage: Stage) -> tuple[float, float] | None:
+    """An error's size over the plain twin's, and their cosine; None if it is of another kind."""
+    twin = stage.noise.samples[0]
+    error, noise = stage.error[stage.rows], twin[stage.rows]
+    ratio = float(error.norm(dim=1).median() / noise.norm(dim=1).median())
+    likeness = float(torch.cosine_similarity(error.flatten(), noise.flatten(), 0))
+    steadier = _steadiness(stage.error, stage) > max(STEADY, _steadiness(twin, stage) + 0.2)
+    return None if steadier and likeness < 0.3 else (ratio, likeness)
+
+
 def declarations_for(runs: Runs, tap: Tap, outcome: Outcome) -> list[str]:
-    """Those whose rounding is of the error's size, and most like it, first."""
-    failed = outcome.stage
+    """Those whose rounding is of the error's size and kind, the most like it first."""
+    failed, found, real = outcome.stage, [], runs.dump.frame(tap).real
+    candidates = list(_candidates(runs, runs.dump.units[tap.unit].half))
     if isinstance(failed, Stage) and any(
         wrong_gains(replace(failed, components=runs.components(tap)))
-    ):
-        return []  # rounding is noise, and does not scale one head or one step
-    found, real = [], runs.dump.frame(tap).real
-    candidates = list(_candidates(runs.honest, runs.dump.units[tap.unit].half))
+    ):  # any other rounding is noise, and does not scale a value
+        candidates = [x for x in candidates if x[0] == "--declare truncation"]
     for option, arithmetic in progress(candidates, "trying declarations"):
         other = runs.assuming(arithmetic, tap)
         if tap.kind == "choice":
@@ -68,11 +100,8 @@ def declarations_for(runs: Runs, tap: Tap, outcome: Outcome) -> list[str]:
         elif torch.equal(*(x.plain_twin.values[tap.name][real].double() for x in (other, runs))):
             continue  # it does not touch this stage
         else:
-            values = other.stage(tap)
-            error, noise = values.error[values.rows], values.noise.samples[0, values.rows]
-            ratio = float(error.norm(dim=1).median() / noise.norm(dim=1).median())
-            likeness = float(torch.cosine_similarity(error.flatten(), noise.flatten(), 0))
-        if 1 / SIMILAR < ratio < SIMILAR:
+            ratio, likeness = _resemblance(other.stage(tap)) or (0.0, 0.0)
+        if SIMILAR[0] < ratio < SIMILAR[1]:
             found.append((abs(math.log(ratio)) - likeness, option, other))
     found.sort(key=lambda entry: entry[0])
     tried = found[: SUGGESTED + 1]

@@ -57,9 +57,9 @@ def model_inputs(given: Mapping[str, Any], set_aside: SetAside) -> Iterator[tupl
             padded = getattr(value, "cu_seqlens_q_padded", None)
             name = "cu_seqlens"
             value = getattr(value, "cu_seqlens_q", None) if padded is None else padded
-        if name == "attention_mask" and getattr(value, "ndim", 0) > 2:
-            if (value := numbered_mask(value)) is None:
-                set_aside[name] = "a mask of queries by keys, which is not plainly causal"
+        is_square_mask = name == "attention_mask" and getattr(value, "ndim", 0) > 2
+        if is_square_mask and (value := numbered_mask(value)) is None:
+            set_aside[name] = "a mask of queries by keys, which is not plainly causal"
         if name in PACKING and isinstance(value, Tensor):
             is_bounds = ALIASES.get(name, name) == "cu_seqlens"
             if name not in INPUTS and len(value.unique()) <= 1 + is_bounds:

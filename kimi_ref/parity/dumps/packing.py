@@ -40,7 +40,7 @@ def _changes(name: str, numbers: Tensor, real: Tensor) -> Tensor:
 
 def _starts(inputs: dict[str, Tensor], real: Tensor, by_positions: bool) -> dict[str, Tensor]:
     """For each input that says so, [B, T] true where another document starts within a row."""
-    found = {
+    found: dict[str, Tensor] = {
         name: _changes(name, inputs[name], real)
         for name in ("attention_mask", "sequence_ids")
         if name in inputs and inputs[name].shape == real.shape

@@ -102,7 +102,7 @@ class Contributions:
             nudged, out = attend(**given)[-self.tokens :], out[-self.tokens :]
         self.growth["softmax scale"] = (_growth(nudged, out),) * 2
 
-    def _nudge_kda(self, core: nn.Module, eps: float, given: dict[str, Any], result: Any) -> None:
+    def _nudge_kda(self, core: Any, eps: float, given: dict[str, Any], result: Any) -> None:
         """Heads do not meet in the core, so one run nudges them all."""
         out = result[0].flatten(0, 1)[self.rows]
         for factor, argument in (("decay", "log_decay"), ("beta", "beta")):

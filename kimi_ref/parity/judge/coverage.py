@@ -85,12 +85,14 @@ def _rivals(dump: AlignedDump) -> Iterator[str]:
     """One tap under two names, with different values: only one of them was judged."""
     source, held = dump.source, {core_name(tap.name): tap.name for tap in dump.judged}
     for name in unknown_names(source, dump.table):
-        if (tap := held.get(core_name(name))) and source.shape(name)[-1:] == source.shape(tap)[-1:]:
-            if not source[name].double().flatten().equal(source[tap].double().flatten()):
-                yield (
-                    f"{source.spelling(name)} and {source.spelling(tap)} differ, and either may be "
-                    "the tap; set one aside with --names"
-                )
+        tap = held.get(core_name(name))
+        if not tap or source.shape(name)[-1:] != source.shape(tap)[-1:]:
+            continue
+        if not source[name].double().flatten().equal(source[tap].double().flatten()):
+            yield (
+                f"{source.spelling(name)} and {source.spelling(tap)} differ, and either may be "
+                "the tap; set one aside with --names"
+            )
 
 
 def _unread(dump: AlignedDump, missed: Sequence[Tap], any_branch: bool) -> Iterator[str]:

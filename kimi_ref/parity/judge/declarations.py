@@ -128,7 +128,7 @@ def _experts(root: nn.Module, rounding: Rounding) -> None:
         change_arguments(moe.experts, weights=rounding)
         for experts in filter(None, (moe.experts, moe.shared_experts)):
             _every_product(experts, rounding)
-            for module in (experts, experts.activation):
+            for module in (experts, experts.get_submodule("activation")):
                 change_output(module, rounding)
 
 

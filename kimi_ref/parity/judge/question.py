@@ -61,6 +61,6 @@ def contradictions(dump: Dump, case: Case, as_given: bool) -> dict[str, str]:
     for request, item, other in case.mistaken_media[:1]:
         found["pixel_values"] = (
             f"request {request} takes a cached prefix that was computed for picture {other}, but "
-            f"its own is picture {item}, which differs. A prefix cache's key must cover the pictures"
+            f"its own is picture {item}, which differs. The cache's key must cover the pictures"
         )
     return found

@@ -24,7 +24,7 @@ def kit_around(source: Any) -> tuple[Kit, Path] | None:
     """Of a dump that is a path, or a path for each rank."""
     first = source[0] if isinstance(source, list | tuple) and source else source
     kit = Kit.around(Path(first)) if isinstance(first, str | os.PathLike) else None
-    return kit and (kit, Path(first))
+    return (kit, Path(first)) if kit else None
 
 
 def _same_ids(dump: Dump, inputs: Dump) -> bool:

@@ -170,8 +170,8 @@ def config_changes(
         theirs = replace(theirs, text=replace(theirs.text, mla=mla))
     ours, theirs = (replace(c, text=_in_effect(c.text)) for c in (ours, theirs))
     only = part and part.only
-    pair = (getattr(ours, only), getattr(theirs, only)) if only else (ours, theirs)
-    return list(dict.fromkeys(_changes(*pair, only or "", _KEYS | spelt | dict(keys or {}))))
+    ours, theirs = (getattr(ours, only), getattr(theirs, only)) if only else (ours, theirs)
+    return list(dict.fromkeys(_changes(ours, theirs, only or "", _KEYS | spelt | dict(keys or {}))))
 
 
 def preprocessor_changes(ours: MediaConfig, theirs: MediaConfig | InputError) -> list[str]:

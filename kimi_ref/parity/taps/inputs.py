@@ -193,7 +193,7 @@ def _media_rows(model: Kimi, ids: Tensor, forest: Forest, features: int) -> dict
     The media go to the requests in ascending order. Those in a prefix that a request takes from
     another are given once, or else once more for every such request.
     """
-    is_media = (ids[0] == model.config.media_token_id).tolist()
+    is_media = [token == model.config.media_token_id for token in ids[0].tolist()]
     rows = {_place(forest, row): row for row, media in enumerate(is_media) if media}
     own = len(rows)
     for segment in forest.segments if own < features else ():
