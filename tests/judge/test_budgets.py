@@ -1,4 +1,4 @@
-"""Only the user widens a budget, honest arithmetic can be declared, and hints are the likely cause."""
+"""Only the user widens a budget, honest arithmetic can be declared, and hints are apt."""
 
 import pytest
 import torch

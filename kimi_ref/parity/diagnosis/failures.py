@@ -16,6 +16,7 @@ from kimi_ref.parity.taps.table import Tap
 from kimi_ref.progress import note
 
 LARGER = 5.0  # an error this many times that of an unexplained one like it is another failure
+CLEARLY = 30.0  # budgets; a cause of this size would have shown wherever else it acts
 SEARCHES = 8  # after so many, only an error that is `LARGER` than all so far gets its own
 
 
@@ -47,6 +48,7 @@ class Diagnoser:
 
     def __init__(self, search: bool, interactive: bool = False) -> None:
         self.search, self.interactive, self.distinct = search, interactive, list[FailingTap]()
+        self._failed: set[Tap] = set()
 
     def examine(self, runs: Runs, tap: Tap, outcome: Outcome, result: TapResult) -> FailingTap:
         if self.search and self.interactive:
@@ -61,6 +63,7 @@ class Diagnoser:
 
     def _examine(self, runs: Runs, tap: Tap, outcome: Outcome) -> FailingTap:
         dump = runs.dump
+        self._failed.add(tap)
         mechanism = type(dump.model.get_submodule(tap.module)).__name__
         place = re.sub(r"\.\d+", "", tap.name) + f" {mechanism}"
         failure = Failure(name=dump.source.spelling(tap.name), size=_size(outcome))
@@ -73,7 +76,10 @@ class Diagnoser:
         pattern = describe(runs, tap, outcome)
         if self.search and (len(self.distinct) < SEARCHES or failure.size > LARGER * largest):
             named = explain(runs, tap, outcome)
-            options = settings_for(named) if named else declarations_for(runs, tap, outcome)
+            held = dump.held_in[tap.unit]
+            passed = (x.is_branch and x not in self._failed for x in held[: held.index(tap)])
+            local = outcome.share > CLEARLY and any(passed)
+            options = settings_for(named) if named else declarations_for(runs, tap, outcome, local)
             failure = replace(failure, explanations=named, passes_with=tuple(options))
             shapeless = not (named or failure.passes_with or pattern[1:])
             if shapeless and isinstance(outcome.stage, Stage):

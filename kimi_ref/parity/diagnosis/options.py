@@ -23,7 +23,7 @@ from kimi_ref.progress import progress
 SUGGESTED = 2
 # Rounding explains an error of about its own size. A far coarser format would merely hide it.
 SIMILAR = (0.35, 5.0)
-STEADY, FEWEST_ROWS, MOST_ROWS = 0.3, 12, 256  # for `_steadiness`
+STEADY, FEWEST_ROWS, MOST_ROWS = 0.2, 12, 256  # for `_steadiness`
 
 # Mistakes that are really another convention -> the setting that adopts it, and its value if the
 # mistake has no constant.
@@ -44,12 +44,13 @@ def settings_for(explanations: Sequence[Explanation]) -> Iterator[str]:
             yield f"--set {setting}={value or format(explanation.constant, '.6g')}"
 
 
-def _candidates(runs: Runs, half: str) -> Iterator[tuple[str, Arithmetic]]:
+def _candidates(runs: Runs, half: str, local: bool) -> Iterator[tuple[str, Arithmetic]]:
     honest = runs.honest
-    for name in (name for name in DECLARATIONS if name not in honest.declared):
-        yield f"--declare {name}", declaring(runs.dump, honest, [name])
+    for name, declaration in DECLARATIONS.items():
+        if name not in honest.declared and not (local and declaration.is_everywhere):
+            yield f"--declare {name}", declaring(runs.dump, honest, [name])
     for dtype in (torch.float32, torch.float16, torch.bfloat16):
-        if dtype.itemsize < honest.dtypes[half].itemsize:
+        if dtype.itemsize < honest.dtypes[half].itemsize and not local:
             yield (
                 f"--precision {dtype_name(dtype)}",
                 replace(honest, dtypes={**honest.dtypes, half: dtype}),
@@ -74,24 +75,29 @@ def like_other_weights(stage: Stage) -> bool:
     return bool(even) and _steadiness(stage.error, stage) > STEADY
 
 
-def _resemblance(stage: Stage) -> tuple[float, float] | None:
+def _resemblance(stage: Stage, option: str) -> tuple[float, float] | None:
     """An error's size over the plain twin's, and their cosine; None if it is of another kind."""
     twin = stage.noise.samples[0]
     error, noise = stage.error[stage.rows], twin[stage.rows]
     ratio = float(error.norm(dim=1).median() / noise.norm(dim=1).median())
     likeness = float(torch.cosine_similarity(error.flatten(), noise.flatten(), 0))
-    steadier = _steadiness(stage.error, stage) > max(STEADY, _steadiness(twin, stage) + 0.2)
-    return None if steadier and likeness < 0.3 else (ratio, likeness)
+    # Every later token reads a cached value, and so shares its error.
+    theirs = 0.0 if option.endswith("cache") else _steadiness(stage.error, stage)
+    unlike = theirs > STEADY and abs(theirs - _steadiness(twin, stage)) > 0.15 and likeness < 0.3
+    return None if unlike else (ratio, likeness)
 
 
-def declarations_for(runs: Runs, tap: Tap, outcome: Outcome) -> list[str]:
-    """Those whose rounding is of the error's size and kind, the most like it first."""
+def declarations_for(runs: Runs, tap: Tap, outcome: Outcome, local: bool) -> list[str]:
+    """Those whose rounding is of the error's size and kind, the most like it first.
+
+    `local` says that a branch just before has passed, so that the cause is not everywhere.
+    """
     failed, found, real = outcome.stage, [], runs.dump.frame(tap).real
-    candidates = list(_candidates(runs, runs.dump.units[tap.unit].half))
-    if isinstance(failed, Stage) and any(
-        wrong_gains(replace(failed, components=runs.components(tap)))
-    ):  # any other rounding is noise, and does not scale a value
-        candidates = [x for x in candidates if x[0] == "--declare truncation"]
+    candidates = list(_candidates(runs, runs.dump.units[tap.unit].half, local))
+    if isinstance(failed, Stage):
+        several_rows = [x for x in runs.components(tap) if x.kind != "row"]
+        if any(wrong_gains(replace(failed, components=several_rows))):  # other rounding is noise
+            candidates = [x for x in candidates if x[0] == "--declare truncation"]
     for option, arithmetic in progress(candidates, "trying declarations"):
         other = runs.assuming(arithmetic, tap)
         if tap.kind == "choice":
@@ -100,8 +106,9 @@ def declarations_for(runs: Runs, tap: Tap, outcome: Outcome) -> list[str]:
         elif torch.equal(*(x.plain_twin.values[tap.name][real].double() for x in (other, runs))):
             continue  # it does not touch this stage
         else:
-            ratio, likeness = _resemblance(other.stage(tap)) or (0.0, 0.0)
-        if SIMILAR[0] < ratio < SIMILAR[1]:
+            ratio, likeness = _resemblance(other.stage(tap), option) or (0.0, 0.0)
+        # The finest declaration allows for the coarsest way to split a product in three.
+        if SIMILAR[0] / (10 if option.endswith("bf16x3") else 1) < ratio < SIMILAR[1]:
             found.append((abs(math.log(ratio)) - likeness, option, other))
     found.sort(key=lambda entry: entry[0])
     tried = found[: SUGGESTED + 1]

@@ -194,6 +194,10 @@ class Declaration(NamedTuple):
     in_16_bits: bool = False  # it says that the backend computes so, whatever its stream holds
 
     @property
+    def is_everywhere(self) -> bool:
+        return self.in_16_bits or self.where in (_every_product, _activations)
+
+    @property
     def quantises(self) -> bool:
         return self.rounding in (to_fp8, to_fp4, to_int8)
 

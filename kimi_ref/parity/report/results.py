@@ -138,7 +138,8 @@ class Findings:
 
     @property
     def largest_budget(self) -> float:
-        return max(tap.budget for tap in self.taps)
+        rows = [m.widest_budget for tap in self.taps for m in tap.tests if m.test == "row"]
+        return max(rows + [tap.budget for tap in self.taps])
 
     @property
     def sensitivity(self) -> dict[str, float]:

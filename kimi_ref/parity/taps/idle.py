@@ -343,8 +343,10 @@ def exercised_and_idle(
             return False
         return parts == {"tower"} or (text and (bool(chosen) or "experts" not in parts))
 
-    exercised, idle = [], []
+    exercised, idle, decodes = [], [], text and bool(_decoded(case))
     for mechanism in filter(applies, mechanisms(config, chosen)):
+        if mechanism.name.endswith((" through the cache", " in the cache")) and not decodes:
+            continue  # "the cache" stands for them all
         if not mechanism.reached(case):
             few = mechanism.name == MOST_EXPERTS
             idle.append(
