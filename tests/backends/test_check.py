@@ -20,10 +20,11 @@ def model():
     return kimi_ref.load(one_layer())
 
 
-def test_an_honest_backend_passes_on_shapes_that_leave_nothing_idle(model, tmp_path):
+def test_an_honest_backend_passes_on_shapes_that_leave_little_idle(model, tmp_path):
     port = Port(model)
     result = check(model, port, examples=2, out=tmp_path / "failures")
-    assert (result.verdict, result.first_failure, result.idle) == ("pass", None, [])
+    assert (result.verdict, result.first_failure) == ("pass", None)
+    assert [line.split(" (")[0] for line in result.idle] == ["long prompts", "an empty sequence"]
     assert len(port.seen) == len(result.runs) == 9
     assert 0 < result.budget_used < 1
     assert str(result).startswith("PASS: port")

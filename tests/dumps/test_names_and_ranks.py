@@ -98,7 +98,8 @@ K3_LAYER = "language_model.model.layers.1"
 )
 def test_a_prefix_and_the_moes_name_are_inferred(release, theirs, ours):
     known = tap_table(get_preset(f"kimi-{release}-tiny").config)
-    dump = with_inferred_names(open_dump({theirs: X, "z": X}, {"z": None}), known)
+    value = torch.zeros(2, *known[ours].shape) if ours else X
+    dump = with_inferred_names(open_dump({theirs: value, "z": X}, {"z": None}), known)
     assert list(dump) == [ours or theirs] and dump.spelling(ours or theirs) == theirs
     assert dump.set_aside == {"z": "set aside by the name map"}
 

@@ -161,7 +161,7 @@ def test_a_mask_of_queries_by_keys_is_set_aside():
             return input_ids[..., None].float()
 
     with record(model := Masked()) as recorded:
-        model(IDS, torch.ones(2, 1, 6, 6))
+        model(IDS, torch.ones(2, 1, 6, 6).tril().triu(-2))  # a sliding window
     assert list(recorded) == ["input_ids", "logits"] and "attention_mask" in recorded.set_aside
 
 

@@ -155,14 +155,14 @@ def scaled(x, rows, gain):
     return x.index_copy(1, rows, x[:, rows] * gain)
 
 
-@pytest.mark.parametrize("test", ["row", "whole tap gain", "head gain"])
+@pytest.mark.parametrize("test", ["typical row", "whole tap gain", "head gain"])
 def test_a_fault_of_the_size_that_a_pass_would_see_fails(test):
     golden, dump = judged(lambda port: None)
     gain = 1 + kimi_ref.diff(golden, dump).sensitivity[test]
     assert gain < 1.1
     heads = torch.tensor([1, gain, 1]).repeat_interleave(20)
     fault = {
-        "row": lambda m: change_output(m, lambda x: scaled(x, torch.tensor([9]), gain)),
+        "typical row": lambda m: change_output(m, lambda x: scaled(x, torch.tensor([9]), gain)),
         "whole tap gain": lambda m: change_output(m, lambda x: x * gain),
         "head gain": lambda m: change_input(m.o_proj, lambda x: (x * heads).to(x)),
     }[test]

@@ -108,7 +108,7 @@ def test_a_program_s_own_call_is_interrupted_as_ever(command, monkeypatch):
         assert "FAIL" not in shown()
 
 
-def test_a_failure_that_the_config_explains_is_withdrawn(recordings, monkeypatch):
+def test_a_failure_that_the_config_may_explain_is_put_in_doubt(recordings, monkeypatch):
     golden = kimi_ref.load(recordings / "kimi-k2/checkpoint")
     port = copy_of(golden, torch.float32)
     for linear in find(port.decoder, torch.nn.Linear):
@@ -117,5 +117,5 @@ def test_a_failure_that_the_config_explains_is_withdrawn(recordings, monkeypatch
     once_before(monkeypatch, search._Search, "attempt", ctrl_c)
     with terminal() as shown:
         report = kimi_ref.diff(golden, dump, layers=[0], interactive=True)
-        assert "FAIL at" in shown() and "withdrawn" in shown().partition("FAIL at")[2]
-    assert (report.verdict, report.declared) == ("pass", ("fp8-activations",))
+        assert "FAIL at" in shown() and "--declare" in shown().partition("FAIL at")[2]
+    assert (report.verdict, report.declared) == ("inconclusive", ())

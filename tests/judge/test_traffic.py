@@ -43,7 +43,8 @@ def test_honest_traffic_passes_and_leaves_no_serving_mechanism_idle(release, pre
     dump = kimi_ref.trace(model(release, precision), taps, **TRAFFIC)
     report = kimi_ref.diff(model(release), dump)
     assert report.verdict == "pass"
-    assert not any(w in line for line in report.idle for w in ("cache", "draft", "pack", "pad"))
+    idle = [line for line in report.idle if not line.startswith("far positions")]
+    assert not any(w in line for line in idle for w in ("cache", "draft", "pack", "pad"))
 
 
 @pytest.mark.parametrize(

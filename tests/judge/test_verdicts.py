@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import kimi_ref
 from kimi_ref.parity.dumps.inputs import INPUTS
-from kimi_ref.parity.judge.declarations import DECLARATIONS, to_tf32
+from kimi_ref.parity.judge.declarations import to_tf32
 from kimi_ref.parity.mistakes import plant
 from kimi_ref.parity.surgery.copies import copy_of
 from kimi_ref.parity.surgery.edits import change_input, find, replace_forward, replace_weight
@@ -193,7 +193,7 @@ ON_PURPOSE = {
 }
 
 
-@pytest.mark.parametrize("what", DECLARATIONS)
+@pytest.mark.parametrize("what", ON_PURPOSE)
 def test_deliberate_rounding_fails_until_it_is_declared(what):
     port = copy_of(model("kimi-k2", "float32"))
     ON_PURPOSE[what](port)
@@ -232,7 +232,7 @@ def ending_in(suffixes, precision, mistake=None):
 
 @pytest.mark.parametrize("suffixes", [".topk_weight", (".topk_idx", ".topk_weight"), ".state"])
 def test_taps_that_hide_the_precision_raise_no_false_alarm(suffixes):
-    assert judge(ending_in(suffixes, "float32"), "kimi-linear").verdict == "pass"
+    assert judge(ending_in(suffixes, "float32"), "kimi-linear", partial=True).verdict == "pass"
     dump = ending_in(suffixes, "float16")
     report = judge(dump, "kimi-linear")
     assert report.verdict == "inconclusive" and "--precision" in report.summary(), report
@@ -260,7 +260,7 @@ def test_precision_is_read_off_a_dump_of_inputs(precision):
 def test_an_embedding_does_not_loosen_the_budget():
     dump = ending_in(("layers.0.input", "layers.0.input_layernorm.input", ".state"), "float32")
     dump["model.layers.0.self_attn.cache.state"] *= 1.001
-    assert judge(dump, "kimi-linear").verdict == "inconclusive"
+    assert judge(dump, "kimi-linear", partial=True).verdict == "inconclusive"
 
 
 @pytest.mark.parametrize("layers", [None, "1"])
@@ -273,9 +273,9 @@ def test_a_made_up_16_bit_input_does_not_loosen_the_budget(layers, copies):
     dump |= dict.fromkeys(["model.layers.1.input", *copies], x)
     if layers is None:
         del dump["input_ids"]
-    assert judge(dump, "kimi-linear", layers=layers).verdict == "pass"
+    assert judge(dump, "kimi-linear", layers=layers, partial=True).verdict == "pass"
     dump[state] *= 1.001
-    assert judge(dump, "kimi-linear", layers=layers).verdict == "inconclusive"
+    assert judge(dump, "kimi-linear", layers=layers, partial=True).verdict == "inconclusive"
     assert judge(dump, "kimi-linear", layers=layers, precision="float32").first_failure == state
 
 

@@ -9,7 +9,13 @@ from hypothesis import given
 import kimi_ref
 from kimi_ref.parity.surgery.copies import copy_of
 from kimi_ref.parity.surgery.edits import change_input, change_output
-from kimi_ref.parity.taps.idle import TOWER, exercised_and_idle, idle_in_all, mechanisms
+from kimi_ref.parity.taps.idle import (
+    SPLIT_LENGTH,
+    TOWER,
+    exercised_and_idle,
+    idle_in_all,
+    mechanisms,
+)
 from kimi_ref.parity.taps.inputs import plan_case
 from kimi_ref.presets import PRESETS, RELEASES, get_preset
 from kimi_ref.testing import presets
@@ -29,8 +35,10 @@ def test_some_probe_reaches_each_mechanism_that_needs_no_traffic(name):
     runs = [reached_by(config, inputs) for inputs in kimi_ref.probes(config).values()]
     exercised = {name for names, _ in runs for name in names}
     wanted = {m.name for m in mechanisms(config) if not m.traffic and m.components != ("experts",)}
-    assert exercised == wanted
-    assert idle_in_all(exercised, [line for _, lines in runs for line in lines]) == []
+    beyond = {"long prompts"} if context_length(config.text) <= SPLIT_LENGTH else set()
+    assert exercised == wanted - beyond
+    idle = idle_in_all(exercised, [line for _, lines in runs for line in lines])
+    assert {line.split(" (")[0] for line in idle} == beyond
 
 
 @given(presets())
@@ -42,7 +50,6 @@ def test_drawn_configs_get_probes_that_they_accept(preset):
 @pytest.mark.parametrize(
     ("probes", "apart", "together"),
     [
-        (["long", "decode"], ["key selection", "the cache"], "key selection through the cache"),
         (["left-padding", "image"], ["left padding", "the vision tower"], "padding with media"),
         (["right-padding"], ["right padding"], "left padding"),
         (["image", "images"], ["item boundaries"], "one size in two shapes"),
@@ -58,6 +65,17 @@ def test_mechanisms_that_ran_apart_do_not_count_as_run_together(probes, apart, t
     assert exercised >= set(apart) and any(line.startswith(f"{together} (") for line in idle)
 
 
+def test_keys_are_dropped_through_the_cache_only_after_a_long_prefill():
+    config = get_preset("kimi-k3.1-small").config
+    probes = kimi_ref.probes(config)
+    reaching = [
+        n
+        for n, x in probes.items()
+        if "key selection through the cache" in reached_by(config, x)[0]
+    ]
+    assert reaching == ["long-decode"]
+
+
 def test_of_several_runs_the_one_that_chose_most_experts_counts():
     lines = ["100% of the experts (never chosen)", TOWER.idle, "30% of the experts (never chosen)"]
     assert idle_in_all({TOWER.name}, lines) == ["30% of the experts (never chosen)"]
@@ -70,7 +88,7 @@ def test_a_wide_preset_shows_ids_that_are_kept_in_too_few_bits(fault):
         change_output(port.decoder.layers[-1].mlp.gate, lambda chosen: chosen % 2**8)
     elif fault:
         change_input(port.decoder.embed_tokens, lambda ids: ids % 2**16)
-    dump = kimi_ref.trace(port, **kimi_ref.probes(port.config)["decode"])
+    dump = kimi_ref.trace(port, **kimi_ref.probes(port.config)["plain"])
     report = kimi_ref.diff(load("kimi-k2-wide"), dump, diagnose=False)
     assert report.verdict == ("fail" if fault else "pass")
     assert fault or {"token ids past 16 bits", "expert ids past 8 bits"} <= set(report.exercised)
@@ -127,8 +145,10 @@ OTHERS = [name for name in PRESETS if name not in [*RELEASES, *QUICK]]
 
 
 @pytest.mark.parametrize("name", QUICK + [pytest.param(n, marks=pytest.mark.slow) for n in OTHERS])
-def test_an_honest_bfloat16_run_passes_every_probe(name):
+def test_an_honest_bfloat16_run_passes_every_probe(name, request):
     probes = kimi_ref.probes(load(name).config)
+    if not (request.config.getoption("--slow") and name in QUICK):  # a minute, even when tiny
+        probes.pop("very-long", None)
     reports = {probe: judged(name, inputs) for probe, inputs in probes.items()}
     load.cache_clear()
     assert {probe: r.summary() for probe, r in reports.items() if r.verdict != "pass"} == {}

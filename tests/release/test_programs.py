@@ -175,7 +175,7 @@ def test_a_report_and_a_fitted_constant():
 )
 def test_declaration(model, declared):
     dump = kimi_ref.trace(model, LAYER("0.input_layernorm"), input_ids=IDS)
-    report = kimi_ref.diff(model, dump, declare=declared, precision="float32")
+    report = kimi_ref.diff(model, dump, declare=declared, precision="float32", partial=True)
     assert (report.verdict, list(report.declared)) == ("pass", [declared])
 
 

@@ -94,7 +94,7 @@ def declarations_for(runs: Runs, tap: Tap, outcome: Outcome, local: bool) -> lis
     """
     failed, found, real = outcome.stage, [], runs.dump.frame(tap).real
     candidates = list(_candidates(runs, runs.dump.units[tap.unit].half, local))
-    if isinstance(failed, Stage):
+    if isinstance(failed, Stage) and not outcome.has_lone_rows:
         several_rows = [x for x in runs.components(tap) if x.kind != "row"]
         if any(wrong_gains(replace(failed, components=several_rows))):  # other rounding is noise
             candidates = [x for x in candidates if x[0] == "--declare truncation"]
