@@ -62,11 +62,12 @@ class Call(NamedTuple):
             if isinstance(leaf, Tensor)
         }
 
-    def map(self, fn: Callable[[Tensor], Tensor]) -> "Call":
-        args, kwargs = tree_map(
-            lambda x: fn(x) if isinstance(x, Tensor) else x, (self.args, self.kwargs)
-        )
+    def cast(self, fn: Callable[[Any], Any]) -> "Call":
+        args, kwargs = tree_map(fn, (self.args, self.kwargs))
         return Call(args, kwargs, self.names)
+
+    def map(self, fn: Callable[[Tensor], Tensor]) -> "Call":
+        return self.cast(lambda x: fn(x) if isinstance(x, Tensor) else x)
 
     def run(
         self,
@@ -89,16 +90,6 @@ class Call(NamedTuple):
             if cotangents:
                 results |= call._gradients(results, cotangents)
         return {n: x.detach().cpu() for n, x in results.items() if n not in mechanism.ignored}
-
-    def run_in_float64(
-        self,
-        fn: Callable[..., Any],
-        mechanism: Mechanism,
-        cotangents: Mapping[str, Tensor] | None = None,
-        cast: Callable[[Any], Any] = to_float64,
-    ) -> dict[str, Tensor]:
-        args, kwargs = tree_map(cast, (self.args, self.kwargs))
-        return Call(args, kwargs, self.names).run(fn, mechanism, tree_map(cast, cotangents))
 
     def _gradients(
         self, outputs: dict[str, Tensor], cotangents: Mapping[str, Tensor]

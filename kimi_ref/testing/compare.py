@@ -1,20 +1,26 @@
-"""`assert_close`: one call of a kernel against the golden function, within a derived budget."""
+"""`assert_close`: one call of a kernel against the golden function, up to round-off."""
 
 import inspect
 import traceback
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
 
 from kimi_ref.errors import InputError
 from kimi_ref.testing.calls import GRADIENT, Call, KernelMismatch, is_float
-from kimi_ref.testing.margins import with_kernels_choice
+from kimi_ref.testing.judging import judge_choice, judge_values
 from kimi_ref.testing.mechanisms import as_mechanism
 from kimi_ref.testing.mechanisms.base import Mechanism
-from kimi_ref.testing.tolerance import HOPELESS, Tolerance
+from kimi_ref.testing.twins import Twins
+
+_ALLOCATING = (torch.empty, torch.empty_like, torch.empty_strided, Tensor.new_empty)
 
 
 def assert_close(
@@ -41,6 +47,11 @@ def assert_close(
     __tracebackhide__ = True
     if backward and not callable(actual):
         raise InputError("backward: needs the kernel itself, not its results")
+    out = next(iter(tree_leaves(actual)), None)
+    if isinstance(golden, str) and isinstance(out, Tensor) and out.numel():
+        inputs = (x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor))
+        if out.data_ptr() in map(Tensor.data_ptr, inputs):
+            raise InputError("actual: has overwritten one of the inputs; give the kernel a clone")
     kernel = actual if callable(actual) else lambda *_, **__: actual
     unchecked = check_call(kernel, as_mechanism(golden, ignore), args, kwargs, backward, tf32)
     if unchecked:
@@ -66,14 +77,22 @@ def check_call(
     call = Call(args, kwargs, _argument_names(mechanism.golden, len(args)))
     pristine = call.map(lambda x: x.detach().cpu().clone(memory_format=torch.contiguous_format))
     with torch.device("cpu"):
-        tolerance = Tolerance(mechanism, pristine, backward, tf32)
-    results = _run_kernel(kernel, mechanism, call, tolerance.cotangents)
-    _check_shapes(results, tolerance.expected)
+        twins = Twins(mechanism, pristine, backward, tf32)
+    if backward and not any(name.startswith(GRADIENT) for name in twins.golden):
+        raise InputError("ignore: leaves no gradient to be judged")
+    if not any(x.numel() for x in twins.golden.values()):
+        raise InputError("golden: gives no value to judge on these inputs")
+    results = _run_kernel(kernel, mechanism, call, twins.cotangents)
+    _check_shapes(results, twins.golden)
     with torch.device("cpu"):
-        if "chosen" in mechanism.outputs:
-            mechanism = with_kernels_choice(mechanism, pristine, results["chosen"].long(), tf32)
-            tolerance = Tolerance(mechanism, pristine, backward, tf32)
-        return _check_values(results, tolerance)
+        if mechanism.choice:
+            chosen = results.pop("chosen").long()
+            judge_choice(chosen, twins)
+            if mechanism.given_choice:
+                mechanism = replace(mechanism, golden=partial(mechanism.given_choice, chosen))
+                twins = Twins(mechanism, pristine, backward, tf32)
+        hidden = [name for name, x in results.items() if _check_values(name, x, twins)]
+    return [name for name in hidden if not name.startswith(GRADIENT)]
 
 
 def _argument_names(golden: Callable[..., Any], count: int) -> tuple[str, ...]:
@@ -90,6 +109,16 @@ def _memory(x: Tensor) -> Tensor:
     return x.new_empty(0, dtype=torch.uint8).set_(x.untyped_storage())
 
 
+class _Poisoned(TorchFunctionMode):
+    """Fills new memory with NaN. It might else hold the right values, left by the golden run."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        out = func(*args, **kwargs or {})
+        if func in _ALLOCATING and is_float(out):
+            out.detach().fill_(torch.nan)
+        return out
+
+
 def _run_kernel(
     kernel: Callable[..., Any],
     mechanism: Mechanism,
@@ -99,10 +128,11 @@ def _run_kernel(
     inputs = call.tensors()
     before = {name: _memory(x).clone() for name, x in inputs.items()}
     try:
-        results = call.run(kernel, mechanism, cotangents)
+        with _Poisoned():
+            results = call.run(kernel, mechanism, cotangents)
     except KernelMismatch:
         raise
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         at = traceback.extract_tb(error.__traceback__)[-1]
         what = str(error) or f"{at.line} ({at.filename}:{at.lineno})"  # a bare assert says nothing
         raise KernelMismatch(f"the kernel raised {type(error).__name__}: {what}") from error
@@ -131,53 +161,12 @@ def _check_shapes(results: dict[str, Tensor], expected: dict[str, Tensor]) -> No
             raise KernelMismatch(f"{name} is {actual.dtype}, but should hold {kind}", name)
 
 
-def _check_values(results: dict[str, Tensor], tolerance: Tolerance) -> list[str]:
+def _check_values(name: str, actual: Tensor, twins: Twins) -> bool:
     __tracebackhide__ = True
-    for name, x in tolerance.expected.items():
-        if not is_float(x) and (differs := results[name] != x).any():
-            at = tuple(differs.nonzero()[0].tolist())
-            message = f"{name}{list(at)} is {results[name][at].item()}, not {x[at].item()}"
-            raise KernelMismatch(message, name, at)
-    errors = {name: tolerance.distance(name, x) for name, x in results.items() if is_float(x)}
-    for runs, allowed in enumerate(tolerance.budgets(results)):
-        shares = {name: errors[name] / limit for name, limit in allowed.items()}
-        wrong = [name for name, share in shares.items() if not (share <= 1).all()]
-        if not wrong:
-            zeros = {name: tolerance.distance(name, torch.zeros(())) for name in allowed}
-            return [
-                name
-                for name, error in zeros.items()
-                if error.any() and (error <= allowed[name]).all() and not name.startswith(GRADIENT)
-            ]
-        worst = shares[wrong[0]].max()
-        if worst.isinf() or (runs >= HOPELESS and worst > HOPELESS):
-            break
-    raise _mismatch(wrong[0], results[wrong[0]], allowed[wrong[0]], tolerance)
-
-
-def _mismatch(name: str, actual: Tensor, allowed: Tensor, tolerance: Tolerance) -> KernelMismatch:
-    errors = tolerance.distance(name, actual)
-    over = ~(errors <= allowed)
-    row = tuple(over.nonzero()[0].tolist())
-    got, expected = (
-        tolerance.rows(actual)[row].double(),
-        tolerance.rows(tolerance.expected[name])[row],
-    )
-    if not got.isfinite().all():
-        what = "is not finite"
-    elif norm := float(expected.norm()):
-        error, limit = errors[row] / norm, allowed[row] / norm
-        what = f"is off by {error:.3g} of its norm, where round-off explains {limit:.2g}"
-    else:
-        what = "should be zero"
-    start = max(0, int((got - expected).abs().nan_to_num(torch.inf).argmax()) - 2)
-    got_text, expected_text = (
-        " ".join(f"{value:13.6g}" for value in x[start : start + 5].tolist())
-        for x in (got, expected)
-    )
-    return KernelMismatch(
-        f"{name}{list(row) or ''} {what}. Over budget: {int(over.sum())} of {over.numel()} rows."
-        f"\n  from channel {start}:\n  got      {got_text}\n  expected {expected_text}",
-        name,
-        row,
-    )
+    if is_float(actual) and actual.numel():
+        return judge_values(name, actual, twins)
+    if (differs := actual != (expected := twins.golden[name])).any():
+        at = tuple(differs.nonzero()[0].tolist())
+        message = f"{name}{list(at)} is {actual[at].item()}, not {expected[at].item()}"
+        raise KernelMismatch(message, name, at)
+    return False

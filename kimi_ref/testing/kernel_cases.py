@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_map_only
 
 from kimi_ref.errors import InputError
 from kimi_ref.testing.mechanisms import get_mechanism
-from kimi_ref.testing.mechanisms.base import Draw
+from kimi_ref.testing.mechanisms.base import SHORT, Draw
 from kimi_ref.weights.loading.loader import DTYPES
 
 Values = Mapping[str, Sequence[Any]]
@@ -59,7 +59,7 @@ def _lay_out(x: Tensor, layout: str) -> Tensor:
 def choices(mechanism: str) -> dict[str, list[Any]]:
     """What is drawn for a mechanism, with the values that each takes unless it is pinned."""
     usual = {**get_mechanism(mechanism).choices, "layout": LAYOUTS}
-    kinds = [usual, *large_values(mechanism, usual, {})]
+    kinds = [usual, *large_values(mechanism, usual, {}), *real_values(mechanism, usual, {})]
     return {name: list(dict.fromkeys(x for kind in kinds for x in kind[name])) for name in usual}
 
 
@@ -75,6 +75,21 @@ def large_values(mechanism: str, drawn: Values, pinned: Container[str]) -> list[
         }
         if allowed.get("tokens") and allowed.get("cached") != []:
             kinds.append({name: allowed.get(name) or drawn[name] for name in drawn})
+    return kinds
+
+
+def real_values(mechanism: str, drawn: Values, pinned: Container[str]) -> list[Values]:
+    """What each case at a release's sizes draws from. An axis that is pinned stays so."""
+    kinds: list[Values] = []
+    for sizes in get_mechanism(mechanism).real:
+        allowed = {
+            name: [x for x in values if name not in pinned or x in drawn[name]]
+            for name, values in {**SHORT, **sizes}.items()
+            if name in drawn
+        }
+        kind = {name: allowed.get(name) or drawn[name] for name in drawn}
+        if any(allowed.get(name) for name in sizes) and kind not in kinds:
+            kinds.append(kind)
     return kinds
 
 
@@ -123,7 +138,7 @@ def cases(
     """Inputs of a mechanism. Each of its `choices` can be pinned to a value, or restricted to a
     list or a range."""
     drawn = values_to_draw(mechanism, dtype, device, pins)
-    large = large_values(mechanism, drawn, pins)
+    large = large_values(mechanism, drawn, pins) + real_values(mechanism, drawn, pins)
     kinds = st.sampled_from([drawn] * ((LARGE_EVERY - 1) * len(large) or 1) + large)
     values = kinds.flatmap(lambda kind: st.tuples(*map(st.sampled_from, kind.values())))
     return values.map(partial(zip, drawn)).map(

@@ -21,6 +21,7 @@ from kimi_ref.testing.kernel_cases import (
     KernelCase,
     Values,
     large_values,
+    real_values,
     values_to_draw,
 )
 from kimi_ref.testing.mechanisms import as_mechanism
@@ -98,7 +99,7 @@ def check_kernel(
         passed[str(case)] = case
         return False
 
-    picks = islice(_picks(drawn, large, seed), examples)
+    picks = islice(_picks(drawn, large, real_values(mechanism, drawn, pins), seed), examples)
     out_of_time = False
     try:
         for picked in progress(picks, mechanism, examples):
@@ -129,11 +130,20 @@ def check_kernel(
     return result
 
 
-def _picks(drawn: Values, large: Sequence[Values], seed: int) -> Iterator[dict[str, Any]]:
-    """Each case's choices. The kinds of large case take turns, from the tenth case on."""
-    random, turns = Random(seed), cycle(large or [drawn])
+def _picks(
+    drawn: Values, large: Sequence[Values], real: Sequence[Values], seed: int
+) -> Iterator[dict[str, Any]]:
+    """Each case's choices. From the tenth case on, the kinds of large case take turns, and every
+    other case has the next of the releases' sizes."""
+    random, turns, sizes, first = (
+        Random(seed),
+        cycle(large or [drawn]),
+        iter(real),
+        LARGE_EVERY // 2,
+    )
     for number in count(1):
-        kind = next(turns) if number % LARGE_EVERY == LARGE_EVERY // 2 else drawn
+        kind = next(turns) if number % LARGE_EVERY == first else drawn
+        kind = next(sizes, kind) if number > first and number % 2 else kind
         yield {name: random.choice(values) for name, values in kind.items()}
 
 

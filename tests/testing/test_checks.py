@@ -148,6 +148,15 @@ def test_assert_close_derives_a_tolerance_for_any_pure_function(dtype):
     assert caught.value.row == (4,)
 
 
+def test_a_massive_channel_does_not_hide_the_others():
+    x, weight = normal(4, 160, dtype=torch.bfloat16), torch.ones(160, dtype=torch.bfloat16)
+    x[:, 0] = 3000
+    out = golden("rms_norm")(x, weight, 1e-6)
+    assert_close(out, "rms_norm", x, weight, 1e-6)
+    with pytest.raises(KernelMismatch, match="is off by"):
+        assert_close(out * (torch.arange(160) == 0), "rms_norm", x, weight, 1e-6)
+
+
 def test_tf32_passes_only_where_it_is_declared():
     def kernel(x, weight):
         return F.linear(x.half().float(), weight.half().float())  # TF32's ten bits
@@ -257,10 +266,10 @@ def test_keys_may_come_in_any_order_and_differ_on_a_tie():
     [
         ([0, 3], "no near-tie"),
         ([1, 2], "no near-tie"),
-        ([0, 4], "cannot see"),
-        ([0, 0], "different keys"),
-        ([0, -1], "different keys"),
-        ([0, 5], "there are 5 keys"),
+        ([0, 4], "not 2 different visible keys"),
+        ([0, 0], "not 2 different visible keys"),
+        ([0, -1], "not 2 different visible keys"),
+        ([0, 5], "with -1, of 5"),
     ],
 )
 def test_any_other_choice_of_keys_fails(chosen, text):

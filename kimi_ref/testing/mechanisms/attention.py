@@ -8,8 +8,10 @@ import torch
 from torch import Tensor
 
 from kimi_ref.common.attention import ALL_QUERIES, Visible, attention
+from kimi_ref.common.op import Op
 from kimi_ref.common.rotation import rotate_pairs
 from kimi_ref.config import RopeConfig
+from kimi_ref.parity.judge.choices import Choice
 from kimi_ref.presets import RELEASES
 from kimi_ref.testing.mechanisms.base import (
     AMPLITUDES,
@@ -19,12 +21,14 @@ from kimi_ref.testing.mechanisms.base import (
     GRIDS,
     LONG,
     TOKENS,
+    TOWER_HEADS,
     WIDTHS,
     Draw,
     Mechanism,
     RoundOff,
+    released,
 )
-from kimi_ref.text.indexer import index_scores, top_keys
+from kimi_ref.text.indexer import choose_keys, index_scores, top_keys
 from kimi_ref.text.mla import absorbed_mla, expanded_mla
 from kimi_ref.text.rope import rope_table
 from kimi_ref.vision.encoder import item_attention
@@ -163,6 +167,11 @@ def _indexer(d: Draw) -> tuple[Any, ...]:
     return q, keys * garbage, head_weights, mask, d.top_k
 
 
+def _choice_of_keys(own: Tensor, mask: Tensor, top_k: int, **scored: Tensor) -> Choice:
+    arguments = {**scored, "visible": lambda rows: mask[:, rows]}
+    return Choice(Op(choose_keys, top_k=top_k), arguments, own, len(mask), None)
+
+
 def _merge(d: Draw) -> tuple[Any, ...]:
     shape = (d.tokens, d.heads)
     level = d.normal(*shape, times=d.score_size, dtype=d.wide)
@@ -173,12 +182,6 @@ def _merge(d: Draw) -> tuple[Any, ...]:
         lse, empty = level + d.normal(*shape, times=d.score_gap, dtype=d.wide), empty_part == part
         args += [out.masked_fill(empty[..., None], 100), lse.masked_fill(empty, -torch.inf)]
     return tuple(args)
-
-
-def _rounded_merge(round_off: RoundOff, *args: Tensor, **kwargs: Tensor) -> tuple[Tensor, Tensor]:
-    """The logarithm of a rounded sum errs by a rounding of 1, however near zero it is."""
-    out, lse = merge_attention(*args, **kwargs)
-    return out, lse + round_off(torch.ones_like(lse), upcast=True)
 
 
 def _vision_attention(d: Draw) -> tuple[Any, ...]:
@@ -224,6 +227,14 @@ MECHANISMS = {
         other_forms=(partial(mla, form=absorbed_mla),),
         with_round_off=_rounded_mla,
         build=_mla,
+        real=released(
+            lambda c: {"heads": c.heads, "kv_rank": c.kv_rank, "nope_dim": 8, "value_dim": 8},
+            lambda c: (
+                {"kv_rank": c.kv_rank, "nope_dim": c.nope_dim, "rope_dim": c.rope_dim}
+                | {"value_dim": c.v_dim}
+            ),
+            part="text.mla",
+        ),
         large=({**_DECODE, "cached": (4100,), "amplitude": (1e-3, 1.0)}, LONG),
         choices={
             **_KEYS,
@@ -239,7 +250,15 @@ MECHANISMS = {
     "indexer": Mechanism(
         golden=indexer,
         outputs=("chosen",),
+        choice=_choice_of_keys,
         build=_indexer,
+        real=released(
+            lambda c: (
+                {"heads": c.heads, "key_dim": c.head_dim, "top_k": c.top_k}
+                | {"cached": c.top_k + 100}
+            ),
+            part="text.indexer",
+        ),
         large=(
             {**_DECODE, "cached": (16384,), "near_ties": (True,), "top_k": (64, 512, 2048)},
             LONG,
@@ -255,8 +274,13 @@ MECHANISMS = {
     "merge_attention": Mechanism(
         golden=merge_attention,
         outputs=("out", "lse"),
-        with_round_off=_rounded_merge,
+        logarithms=("lse",),
         build=_merge,
+        real=released(
+            lambda c: {"heads": c.heads, "value_dim": c.v_dim},
+            lambda c: {"heads": c.heads, "value_dim": c.kv_rank},  # in the absorbed form
+            part="text.mla",
+        ),
         choices={
             "tokens": FEW_TOKENS,
             "heads": COUNTS,
@@ -271,12 +295,14 @@ MECHANISMS = {
         golden=vision_attention,
         with_round_off=_rounded_items,
         build=_vision_attention,
+        real=TOWER_HEADS,
         choices={**GRIDS, "heads": COUNTS, "head_dim": (4, 8, 12, 16, 72, 128)},
     ),
     "rope": Mechanism(
         golden=rope,
         with_round_off=_with_rounded_angles,
         build=_rope,
+        real=released(lambda c: {"heads": c.heads, "rope_dim": c.rope_dim}, part="text.mla"),
         choices={
             "tokens": FEW_TOKENS,
             "batch": COUNTS,

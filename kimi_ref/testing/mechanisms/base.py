@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
+from operator import attrgetter
 from random import Random
 from types import SimpleNamespace
 from typing import Any, Protocol
@@ -12,6 +13,10 @@ from torch import Tensor
 
 from kimi_ref.common.precision import wide
 from kimi_ref.errors import InputError
+from kimi_ref.parity.judge.choices import Choice
+from kimi_ref.presets import RELEASES
+
+Kinds = Sequence[Mapping[str, Sequence[Any]]]  # of case: the values that some choices take in each
 
 # Choices are listed simplest first, which is the way a failure shrinks. Repeats add weight.
 FLAG = (False, True)
@@ -23,6 +28,7 @@ TOKENS = tuple(sorted([*range(1, 131), *[1] * 50, *[2, 3, 4] * 12, *_CHUNK_EDGES
 FEW_TOKENS = (1, 1, 2, 3, 7, 16, 17, 33, 65)
 # A large case draws from such values in place of the usual ones, and is kept small on other axes.
 LONG = {"tokens": (257, 300, 513), "batch": (1, 2), "heads": (1,)}
+SHORT = {"tokens": (2, 3, 5), "batch": (1, 2), "items": (1, 2), "frames": (1, 2)}  # at real sizes
 GRIDS = {
     "items": COUNTS,
     "frames": (1, 1, 2, 3, 4),
@@ -30,6 +36,23 @@ GRIDS = {
     "columns": (2, 4, 6, 14),
     "amplitude": AMPLITUDES,
 }
+
+
+def released(*sizes_of: Callable[[Any], Mapping[str, Any]], part: str = "text") -> Kinds:
+    """A kind of case for each different set of sizes that some release has.
+
+    Each function takes a `part` of a release's config, such as "text.kda", and gives the sizes of
+    a few axes. Other axes stay small, so that the case is quick.
+    """
+    configs = filter(None, (attrgetter(part)(release.config) for release in RELEASES.values()))
+    found = (sizes(config) for config in configs for sizes in sizes_of)
+    distinct = dict.fromkeys(tuple(x.items()) for x in found if None not in x.values())
+    return [{name: (size,) for name, size in sizes} for sizes in distinct]
+
+
+TOWER_HEADS = released(
+    lambda c: {"heads": c.heads, "head_dim": c.attention_width // c.heads}, part="vision"
+)
 
 
 class Draw(SimpleNamespace):
@@ -84,8 +107,11 @@ class Draw(SimpleNamespace):
         self.random.shuffle(lengths)
         if not self.packed:
             lengths = [self.tokens] * self.batch
+        elif self.empty and self.batch > 1:  # before the last, so that it could shift another
+            lengths.remove(min(lengths))
+            lengths.insert(self.random.randrange(self.batch - 1), 0)
         rows = [torch.ones(length, dtype=torch.bool) for length in lengths]
-        for row in rows if self.padded else ():
+        for row in filter(len, rows) if self.padded else ():
             pad = self.random.randint(min(1, len(row) - 1), len(row) - 1)
             row[self.random.choice([slice(len(row) - pad, None), slice(pad)])] = False
         if self.packed:
@@ -105,7 +131,8 @@ class Mechanism:
     golden: Callable[..., Any]
     outputs: tuple[str, ...] = ("out",)
     choices: Mapping[str, Sequence[Any]] = field(default_factory=dict)
-    large: Sequence[Mapping[str, Sequence[Any]]] = (LONG,)  # the kinds of large case
+    large: Kinds = (LONG,)
+    real: Kinds = ()  # from `released`
     build: Callable[[Draw], tuple[Any, ...]] = lambda draw: ()
     aliases: tuple[Callable[..., Any], ...] = ()  # other functions that a user may name it by
     other_forms: tuple[Callable[..., Any], ...] = ()  # their round-off is allowed too
@@ -115,5 +142,9 @@ class Mechanism:
     judged_rows: Callable[..., Tensor | None] | None = None  # a mask of the first output's rows
     each_element: bool = False  # judge each element alone, not each row along the last axis
     differentiable: bool = True
-    logarithmic: bool = False  # the results are logarithms, so their error is absolute
+    logarithms: tuple[str, ...] = ()  # results whose error is absolute
+    # Where `chosen` is a result, these take one before the other arguments. They give the scores
+    # behind it, and the results that follow from it.
+    choice: Callable[..., Choice] | None = None
+    given_choice: Callable[..., Any] | None = None
     ignored: frozenset[str] = frozenset()  # results that the user's kernel does not give

@@ -20,13 +20,17 @@ from kimi_ref.testing.mechanisms.base import (
     Draw,
     Mechanism,
     RoundOff,
+    released,
 )
 from kimi_ref.text.kda import chunked_kda, kda_log_decay, l2_norm, recurrent_kda, short_conv
 from kimi_ref.text.kda_chunks import textbook_chunked_kda
 
-_SEQUENCES = {"tokens": TOKENS, "batch": COUNTS, "packed": FLAG}
+_SEQUENCES = {"tokens": TOKENS, "batch": COUNTS, "packed": FLAG, "empty": (False, *FLAG)}
 _PADDED = {"padded": (False, *FLAG)}
 _BOUNDS = {"lower_bound": (None, -5.0)}
+_HEADS = released(
+    lambda c: {"heads": c.heads, "key_dim": c.head_dim, "value_dim": c.head_dim}, part="text.kda"
+)
 _CORE = {
     **_SEQUENCES,
     "heads": COUNTS,
@@ -159,6 +163,11 @@ _CONVOLUTION = Mechanism(
     outputs=("out", "history"),
     judged_rows=lambda x, weight, history=None, real=None, cu_seqlens=None: real,
     build=_short_conv,
+    real=released(
+        lambda c: {"channels": c.heads * c.head_dim},
+        lambda c: {"channels": 3 * c.heads * c.head_dim},  # q, k and v together
+        part="text.kda",
+    ),
     choices={
         **_SEQUENCES,
         **_PADDED,
@@ -177,6 +186,7 @@ MECHANISMS = {
         other_forms=(lambda *args, chunk_size=None, **kwargs: recurrent_kda(*args, **kwargs),),
         with_round_off=_rounded_in_chunks,
         build=_kda,
+        real=_HEADS,
         choices={**_CORE, **_PADDED, "max_decay": (0.0, 0.05, 1.0, 5.0, 80.0)},
     ),
     "kda_fused": Mechanism(
@@ -185,12 +195,14 @@ MECHANISMS = {
         other_forms=(partial(kda_fused, core=recurrent_kda),),
         with_round_off=_fused_in_chunks,
         build=_kda_fused,
+        real=_HEADS,
         choices={**_CORE, **_BOUNDS},
     ),
     "kda_decay": Mechanism(
         golden=kda_log_decay,
-        logarithmic=True,
+        logarithms=("out",),
         build=_decay,
+        real=_HEADS,
         choices={
             "tokens": FEW_TOKENS,
             "batch": COUNTS,

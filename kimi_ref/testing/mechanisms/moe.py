@@ -5,9 +5,19 @@ from typing import Any
 from torch import Tensor
 
 from kimi_ref.config import GatingConfig, MoEConfig
-from kimi_ref.testing.mechanisms.base import AMPLITUDES, FEW_TOKENS, FLAG, WIDTHS, Draw, Mechanism
+from kimi_ref.parity.judge.choices import Choice
+from kimi_ref.testing.mechanisms.base import (
+    AMPLITUDES,
+    FEW_TOKENS,
+    FLAG,
+    LONG,
+    WIDTHS,
+    Draw,
+    Mechanism,
+    released,
+)
 from kimi_ref.text import mlp
-from kimi_ref.text.moe import route, routed_experts
+from kimi_ref.text.moe import route, routed_experts, routing_steps
 
 _GATINGS = {"silu": GatingConfig(), "situ": GatingConfig(kind="situ", gate_cap=4.0, up_cap=25.0)}
 
@@ -23,6 +33,16 @@ def experts(
 ) -> Tensor:
     """`routed_experts` with its activation as a config."""
     return routed_experts(x, chosen, weights, gate, up, down, mlp.gating(gating))
+
+
+def _choice(own: Tensor, x: Tensor, weight: Tensor, bias: Tensor, config: MoEConfig) -> Choice:
+    score, choose, _ = routing_steps(config)
+    return Choice(choose, {"biased": score(x, weight) + bias}, own, 1, bias)
+
+
+def _weigh(chosen: Tensor, x: Tensor, weight: Tensor, bias: Tensor, config: MoEConfig) -> Any:
+    score, _, weigh = routing_steps(config)
+    return chosen, weigh(score(x, weight), chosen)
 
 
 def _router(d: Draw) -> tuple[Any, ...]:
@@ -65,11 +85,25 @@ def _experts(d: Draw) -> tuple[Any, ...]:
     )
 
 
+def _counts(text: Any) -> dict[str, Any]:
+    return {"experts": text.moe.experts, "top_k": text.moe.top_k}
+
+
 MECHANISMS = {
     "router": Mechanism(
         golden=route,
         outputs=("chosen", "weights"),
+        choice=_choice,
+        given_choice=_weigh,
         build=_router,
+        # So many experts lie so close together that only a float32 bias tells them apart.
+        large=(
+            LONG,
+            {"tokens": (33,), "experts": (384,), "amplitude": (1e-3,), "bias_offset": (1.0,)},
+        ),
+        real=released(
+            lambda c: _counts(c) | {"width": c.width, "groups": c.moe.groups, "tokens": 17}
+        ),
         choices={
             "tokens": FEW_TOKENS,
             "width": WIDTHS,
@@ -88,6 +122,11 @@ MECHANISMS = {
     "experts": Mechanism(
         golden=experts,
         build=_experts,
+        real=released(
+            lambda c: _counts(c) | {"width": 16, "expert_width": 8, "same_experts": False},
+            lambda c: {"width": c.moe.latent_width or c.width, "expert_width": 8},
+            lambda c: {"width": 16, "expert_width": c.moe.expert_width},
+        ),
         choices={
             "tokens": FEW_TOKENS,
             "width": WIDTHS,

@@ -3,7 +3,15 @@
 from typing import Any
 
 from kimi_ref.common.norm import rms_norm
-from kimi_ref.testing.mechanisms.base import AMPLITUDES, COUNTS, FEW_TOKENS, WIDTHS, Draw, Mechanism
+from kimi_ref.testing.mechanisms.base import (
+    AMPLITUDES,
+    COUNTS,
+    FEW_TOKENS,
+    WIDTHS,
+    Draw,
+    Mechanism,
+    released,
+)
 from kimi_ref.text.attn_res import mix_residuals
 from kimi_ref.text.kda import gated_rms_norm, l2_norm
 from kimi_ref.text.mlp import situ
@@ -44,21 +52,37 @@ MECHANISMS = {
     "l2_norm": Mechanism(
         golden=l2_norm,
         build=_l2_norm,
+        real=released(lambda c: {"heads": c.heads, "key_dim": c.head_dim}, part="text.kda"),
         choices={**_HEADS, "key_dim": WIDTHS, "eps": (1e-6,), "amplitude": _NORM_AMPLITUDES},
     ),
     "rms_norm": Mechanism(
         golden=rms_norm,
         build=_rms_norm,
+        real=[
+            *released(
+                lambda c: {"width": c.width},
+                lambda c: {"width": c.mla.q_rank},
+                lambda c: {"width": c.mla.kv_rank},
+                lambda c: {"width": c.moe.latent_width},
+            ),
+            *released(lambda c: {"width": c.width}, part="vision"),
+        ],
         choices={**_ROWS, "eps": (1e-6, 1e-5, 2**-23), "amplitude": _NORM_AMPLITUDES},
     ),
     "gated_norm": Mechanism(
         golden=gated_rms_norm,
         build=_gated_norm,
+        real=released(lambda c: {"heads": c.heads, "value_dim": c.head_dim}, part="text.kda"),
         choices={**_HEADS, "value_dim": WIDTHS, "eps": (1e-5,), "amplitude": _NORM_AMPLITUDES},
     ),
     "situ": Mechanism(
         golden=situ,
         build=_situ,
+        real=released(
+            lambda c: {"width": c.gating.up_cap and c.moe.expert_width},
+            lambda c: {"width": c.gating.up_cap and c.moe.expert_width * c.moe.shared_experts},
+            lambda c: {"width": c.gating.up_cap and c.dense_width},
+        ),
         choices={
             **_ROWS,
             "gate_cap": (4.0,),
@@ -69,6 +93,9 @@ MECHANISMS = {
     "attn_res": Mechanism(
         golden=mix_residuals,
         build=_attn_res,
+        real=released(
+            lambda c: {"width": c.width, "blocks": c.block_size and -(-c.layers // c.block_size)}
+        ),
         choices={
             **_ROWS,
             "batch": COUNTS,

@@ -13,10 +13,12 @@ from kimi_ref.testing.mechanisms.base import (
     FEW_TOKENS,
     FLAG,
     GRIDS,
+    TOWER_HEADS,
     WIDTHS,
     Draw,
     Mechanism,
     RoundOff,
+    released,
 )
 from kimi_ref.vision import temporal_merge as merging
 from kimi_ref.vision.geometry import Geometry, plan_geometry
@@ -116,11 +118,14 @@ def _projector(d: Draw) -> tuple[Any, ...]:
     )
 
 
+_WIDTHS = released(lambda c: {"width": c.width}, part="vision")
+
 MECHANISMS = {
     "rope2d": Mechanism(
         golden=rope2d,
         with_round_off=_with_rounded_angles,
         build=_rope2d,
+        real=TOWER_HEADS,
         choices={
             **GRIDS,
             "heads": COUNTS,
@@ -132,6 +137,14 @@ MECHANISMS = {
     "patch_embed": Mechanism(
         golden=patch_embed,
         build=_patch_embed,
+        real=released(
+            lambda c: {
+                "width": c.width,
+                "table_rows": c.table_size[0],
+                "table_columns": c.table_size[1],
+            },
+            part="vision",
+        ),
         choices={
             **GRIDS,
             "width": (2, 4, 6, 16, 34),
@@ -143,11 +156,15 @@ MECHANISMS = {
         },
     ),
     "temporal_merge": Mechanism(
-        golden=temporal_merge, build=_temporal_merge, choices={**GRIDS, "width": WIDTHS}
+        golden=temporal_merge,
+        build=_temporal_merge,
+        real=_WIDTHS,
+        choices={**GRIDS, "width": WIDTHS},
     ),
     "projector": Mechanism(
         golden=projector,
         build=_projector,
+        real=[*_WIDTHS, *released(lambda c: {"width": 8, "text_width": c.width})],
         choices={
             "tokens": FEW_TOKENS,
             "width": WIDTHS[2:],
