@@ -13,7 +13,14 @@ from kimi_ref.testing import KernelMismatch
 
 # Pins for what both engines' kernels are written for.
 KDA_HEAD: dict[str, Any] = {"key_dim": 128, "value_dim": 128}
-CONV_STEP = {"tokens": 1, "padded": False, "state": True}
+NONE_EMPTY = {"empty": [False]}  # a list, so that `--pin` can override it
+ONE_EMPTY = {"packed": True, "empty": True, "batch": [2, 3]}
+SHIFTED = "the sequences after an empty one are computed wrongly"
+STALE = "an empty sequence without a history leaves whatever its slot held before"
+KDA_STEP = {"tokens": 1, "empty": False}
+KDA_DRAFT = {"tokens": range(1, 9), "empty": False}
+CONV = {"padded": False}
+CONV_STEP = {"tokens": 1, "padded": False, "state": True, "empty": False}
 MLA_STEP = {"tokens": 1, "kv_rank": 512, "rope_dim": 64, "heads": [1, 2, 16, 24]}
 
 

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from kimi_ref.kernel_checks.caches import CONV, CONV_STEP
 from kimi_ref.kernel_checks.running import ReadyCheck
 
 
@@ -77,10 +78,8 @@ CHECKS = {
     "kda-prefill": ReadyCheck("kda_fused", partial(kda_fused, "chunk")),
     "kda-prefill-core": ReadyCheck("kda", partial(kda, "chunk")),
     "kda-recurrent": ReadyCheck("kda_fused", partial(kda_fused, "fused_recurrent")),
-    "conv-prefill": ReadyCheck("short_conv_silu", conv_prefill, {"padded": False}),
-    "conv-decode": ReadyCheck(
-        "short_conv_silu", conv_decode, {"tokens": 1, "padded": False, "state": True}
-    ),
+    "conv-prefill": ReadyCheck("short_conv_silu", conv_prefill, CONV),
+    "conv-decode": ReadyCheck("short_conv_silu", conv_decode, CONV_STEP),
     "residual-mix": ReadyCheck("attn_res", residual_mix),
     "gated-norm": ReadyCheck("gated_norm", gated_norm),
 }

@@ -186,17 +186,25 @@ def residual_mix(
     return _mix_fused(flat(running), bank, len(blocks), projection, norm).view(running.shape)
 
 
+_BOUNDED = caches.KDA_HEAD | {"lower_bound": -5.0}
+
 CHECKS = {
-    "kda-prefill": ReadyCheck("kda_fused", kda_prefill, caches.KDA_HEAD | {"lower_bound": -5.0}),
+    "kda-prefill": ReadyCheck("kda_fused", kda_prefill, _BOUNDED | caches.NONE_EMPTY),
+    "kda-prefill-empty": ReadyCheck(
+        "kda_fused", kda_prefill, _BOUNDED | caches.ONE_EMPTY, known=caches.SHIFTED
+    ),
     "kda-prefill-unbounded": ReadyCheck(
         "kda_fused",
         kda_prefill,
-        caches.KDA_HEAD | {"lower_bound": None},
+        caches.KDA_HEAD | {"lower_bound": None} | caches.NONE_EMPTY,
         known="on small grids, a sum of log-decays is clamped to 126 powers of two",
     ),
-    "kda-decode": ReadyCheck("kda_fused", kda_decode, {"tokens": 1}),
-    "kda-recurrent": ReadyCheck("kda_fused", kda_recurrent, {"tokens": range(1, 9)}),
-    "conv-prefill": ReadyCheck("short_conv_silu", conv_prefill, {"padded": False}),
+    "kda-decode": ReadyCheck("kda_fused", kda_decode, caches.KDA_STEP),
+    "kda-recurrent": ReadyCheck("kda_fused", kda_recurrent, caches.KDA_DRAFT),
+    "conv-prefill": ReadyCheck("short_conv_silu", conv_prefill, caches.CONV | caches.NONE_EMPTY),
+    "conv-prefill-empty": ReadyCheck(
+        "short_conv_silu", conv_prefill, caches.CONV | caches.ONE_EMPTY, known=caches.STALE
+    ),
     "conv-decode": ReadyCheck("short_conv_silu", conv_decode, caches.CONV_STEP),
     "mla-decode": ReadyCheck("mla", mla_decode, caches.MLA_STEP),
     "merge-attention": ReadyCheck("merge_attention", merge_attention),

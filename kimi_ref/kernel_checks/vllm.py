@@ -166,14 +166,20 @@ def residual_mix(
 
 
 CHECKS = {
-    "kda-prefill": ReadyCheck("kda_fused", kda_prefill, caches.KDA_HEAD),
-    "kda-decode": ReadyCheck("kda_fused", kda_decode, {"tokens": 1}),
-    "kda-verify": ReadyCheck("kda_fused", kda_verify, {"tokens": range(1, 9)}),
-    "conv-prefill": ReadyCheck("short_conv_silu", conv_prefill, {"padded": False}),
+    "kda-prefill": ReadyCheck("kda_fused", kda_prefill, caches.KDA_HEAD | caches.NONE_EMPTY),
+    "kda-prefill-empty": ReadyCheck(
+        "kda_fused", kda_prefill, caches.KDA_HEAD | caches.ONE_EMPTY, known=caches.SHIFTED
+    ),
+    "kda-decode": ReadyCheck("kda_fused", kda_decode, caches.KDA_STEP),
+    "kda-verify": ReadyCheck("kda_fused", kda_verify, caches.KDA_DRAFT),
+    "conv-prefill": ReadyCheck("short_conv_silu", conv_prefill, caches.CONV | caches.NONE_EMPTY),
+    "conv-prefill-empty": ReadyCheck(
+        "short_conv_silu", conv_prefill, caches.CONV | caches.ONE_EMPTY, known=caches.STALE
+    ),
     "conv-prefill-qkv": ReadyCheck(
         "short_conv_silu",
         conv_prefill_qkv,
-        {"padded": False, "conv_width": 4, "channels": [192, 384]},
+        {"padded": False, "conv_width": 4, "channels": [192, 384]} | caches.NONE_EMPTY,
     ),
     "conv-decode": ReadyCheck("short_conv_silu", conv_decode, caches.CONV_STEP),
     "mla-decode": ReadyCheck("mla", mla_decode, caches.MLA_STEP),

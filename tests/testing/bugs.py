@@ -206,7 +206,7 @@ BUGS = {
     "22-bias_in_bfloat16": (
         "router",
         lambda x, weight, bias, config: honest.router(x, weight, bias.bfloat16().float(), config),
-        {"bias_offset": 1.0},
+        {"scoring": "sigmoid"},
     ),
     "23-scaled_twice": ("router", scaled_twice, {"tokens": 1, "routed_scale": 2.827}),
     "26-slot_as_scratch": ("attn_res", last_slot_as_scratch, {"blocks": 1}),

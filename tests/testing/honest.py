@@ -23,6 +23,8 @@ def varlen(kernel):
             return kernel(q, k, v, g, beta, state)
         parts = [
             kernel(*(x[:, a:b] for x in (q, k, v, g, beta)), state[n : n + 1])
+            if a < b
+            else (v[:, :0], state[n : n + 1])
             for n, (a, b) in enumerate(pairwise(cu_seqlens.tolist()))
         ]
         return torch.cat([out for out, _ in parts], 1), torch.cat([last for _, last in parts])
@@ -95,8 +97,9 @@ def short_conv(x, weight, history, real, cu_seqlens):
             tokens = a + real[row, a:b].nonzero()[:, 0]
             before = x.new_zeros(past, x.shape[-1]) if history is None else history[len(windows)]
             line = torch.cat([before, x[row, tokens]])
-            y = F.conv1d(wide(line).T[None], wide(weight), groups=len(weight))
-            out[row, tokens] = y[0].T.to(x.dtype)
+            if a < b:
+                y = F.conv1d(wide(line).T[None], wide(weight), groups=len(weight))
+                out[row, tokens] = y[0].T.to(x.dtype)
             windows.append(line[-past:])
     return out, torch.stack(windows)
 

@@ -80,6 +80,22 @@ def test_an_honest_kernel_passes_at_length(name, dtype):
             {"tokens": 257, "batch": 1, "heads": 1, "rope_dim": 16, "release": "kimi-vl"}
             | {"first_position": 4095, "amplitude": 1.0, "data": 0},
         ),
+        # A low frequency loses more digits than a high one, and each channel is judged.
+        (
+            "rope",
+            torch.float64,
+            False,
+            {"tokens": 33, "batch": 3, "heads": 2, "rope_dim": 16, "release": "kimi-k2.5"}
+            | {"first_position": 131000, "amplitude": 1.0, "data": 62359},
+        ),
+        # One part has all the weight, which still errs by a rounding of a large logarithm.
+        (
+            "merge_attention",
+            torch.float64,
+            True,
+            {"tokens": 65, "heads": 1, "value_dim": 33, "empty": False, "score_size": 200.0}
+            | {"score_gap": 30.0, "amplitude": 1.0, "data": 2921},
+        ),
         # The keys' gradient is zero, but not in a fused backward pass.
         ("mla-sdpa", torch.float32, True, {"repeated_key": True, "amplitude": 4.0, "tokens": 3}),
     ],

@@ -169,13 +169,20 @@ class Choice:
         return scores.topk(min(last, count)).indices[..., first:]
 
     def noise(self, twin: "Choice") -> Tensor:
-        """[R] the largest error in a twin's contending scores, where there is a choice to make."""
+        """[R] the largest error in a twin's contending scores, where there is a choice to make.
+
+        Among hundreds of close scores, one that ranks far from the cut-off may cross it too.
+        """
+        both = [x.view(self.batch, self.tokens, -1) for x in (self.own, self.used)]
 
         def measure(rows: slice) -> Tensor:
             scores = self.scores(rows)
             errors = (twin.scores(rows) - scores).abs().nan_to_num(posinf=0)
-            largest = errors.gather(-1, self._contenders(scores)).amax(-1) / score_range(scores)
-            return largest * self._is_contested(scores)
+            largest = errors.gather(-1, self._contenders(scores)).amax(-1)
+            if self.used is not self.own and not self.of_keys:
+                own, used = (selection_mask(x[:, rows], self.candidates) for x in both)
+                largest = largest.maximum((errors * (own != used)).amax(-1))
+            return largest / score_range(scores) * self._is_contested(scores)
 
         return self._each_row(measure)
 

@@ -1,6 +1,7 @@
 """Inputs for MLA's core, its rotation and its indexer, and for the tower's attention."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -30,7 +31,7 @@ from kimi_ref.testing.mechanisms.base import (
 )
 from kimi_ref.text.indexer import choose_keys, index_scores, top_keys
 from kimi_ref.text.mla import absorbed_mla, expanded_mla
-from kimi_ref.text.rope import rope_table
+from kimi_ref.text.rope import rope_frequencies, rope_table
 from kimi_ref.vision.encoder import item_attention
 
 
@@ -184,6 +185,13 @@ def _merge(d: Draw) -> tuple[Any, ...]:
     return tuple(args)
 
 
+def _rounded_merge(round_off: RoundOff, *args: Tensor, **kwargs: Tensor) -> tuple[Tensor, Tensor]:
+    """Kernels weigh each part by exp(its lse - the whole's), which errs by a rounding of those."""
+    out, lse = merge_attention(*args, **kwargs)
+    error = round_off(lse.detach(), upcast=True)
+    return out * (1 + error[..., None]), lse + error * (lse - lse.detach())
+
+
 def _vision_attention(d: Draw) -> tuple[Any, ...]:
     grids, patches = d.grids()
     q, k, v = (d.normal(patches, d.heads, d.head_dim, times=size) for size in (d.amplitude, 1, 1))
@@ -200,13 +208,16 @@ def _rope(d: Draw) -> tuple[Any, ...]:
 def _with_rounded_angles(
     round_off: RoundOff, x: Tensor, positions: Tensor, config: RopeConfig
 ) -> Tensor:
-    """An angle loses digits in its frequency and again in the product with the position.
+    """An angle loses digits in its frequency, the more the lower that is before YaRN blends it, and
+    again in the product with the position.
 
     The error is a small rotation of its own. Added to a float64 position, it could round away.
     """
     exact = positions.to(x.dtype)
     error = round_off(exact, upcast=True) + round_off(exact, upcast=True)
-    return rope(x, exact, config) + (rope(x, error, config) - rope(x, 0 * exact, config))
+    plain, scaled = (rope_frequencies(x.shape[-1], c) for c in (replace(config, yarn=None), config))
+    growth = (plain / scaled * (1 - plain.log() / 2)).repeat_interleave(2)
+    return rope(x, exact, config) + growth * (rope(x, error, config) - rope(x, 0 * exact, config))
 
 
 _KEYS = {
@@ -275,6 +286,7 @@ MECHANISMS = {
         golden=merge_attention,
         outputs=("out", "lse"),
         logarithms=("lse",),
+        with_round_off=_rounded_merge,
         build=_merge,
         real=released(
             lambda c: {"heads": c.heads, "value_dim": c.v_dim},

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from kimi_ref.config import GatingConfig, MoEConfig
@@ -36,8 +37,10 @@ def experts(
 
 
 def _choice(own: Tensor, x: Tensor, weight: Tensor, bias: Tensor, config: MoEConfig) -> Choice:
+    """A kernel may leave the logits in the precision of `x`, as a plain matrix product does."""
     score, choose, _ = routing_steps(config)
-    return Choice(choose, {"biased": score(x, weight) + bias}, own, 1, bias)
+    scores = score(x @ weight.T, torch.eye(len(weight), dtype=x.dtype))
+    return Choice(choose, {"biased": scores + bias}, own, 1, bias)
 
 
 def _weigh(chosen: Tensor, x: Tensor, weight: Tensor, bias: Tensor, config: MoEConfig) -> Any:
