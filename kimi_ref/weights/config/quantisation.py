@@ -1,14 +1,17 @@
 """What a checkpoint's configs say of its quantisation, in each maker's words.
 
-A scheme with no decoder is only noted here. It is refused when a weight stored in it is read.
+A scheme with no decoder, or a key that is not known, is only noted here. It is refused when a weight
+that it may describe is read.
 """
 
+import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from kimi_ref.files import read_json
 from kimi_ref.weights.config.fields import Fields
+from kimi_ref.weights.config.known_keys import KNOWN_KEYS
 from kimi_ref.weights.formats.awq import Awq
 from kimi_ref.weights.formats.base import Block, Format
 from kimi_ref.weights.formats.fp8 import Fp8
@@ -21,16 +24,18 @@ from kimi_ref.weights.formats.nvfp4 import Nvfp4
 from kimi_ref.weights.formats.packed_int import PackedInt
 from kimi_ref.weights.formats.undecodable import Undecodable
 
-MODELOPT_CONFIG = "hf_quant_config.json"
+MODELOPT_CONFIG, GPTQ_CONFIG = "hf_quant_config.json", "quantize_config.json"
 _BY_TENSOR, _BY_CHANNEL = (None, None), (1, None)
 
 
 def read_quantisation(folder: Path, document: Mapping[str, Any]) -> Quantisation:
-    """`document` is the folder's config.json. ModelOpt may describe itself only beside it."""
+    """`document` is the folder's config.json. ModelOpt and GPTQ may be described only beside it."""
     sections = list(_sections(document, str(folder / "config.json")))
     if (path := folder / MODELOPT_CONFIG).exists():
         modelopt = Fields(read_json(path), f"{path}: ")
         sections.append(_optional(modelopt, "quantization") or modelopt)
+    if not sections and (path := folder / GPTQ_CONFIG).exists():
+        sections.append(Fields({"quant_method": "gptq"} | read_json(path), f"{path}: "))
     return _combined(sections)
 
 
@@ -64,6 +69,7 @@ def _combined(sections: list[Fields]) -> Quantisation:
         kv_cache=next(filter(None, map(_kv_cache, sections)), None),
         unknown=" or ".join(unknown) or None,
         transformed=transformed,
+        unknown_key=next((key for f in sections for key in _unknown_keys(f)), None),
     )
 
 
@@ -71,13 +77,38 @@ def _unknown(name: object) -> list[Scheme]:
     return [Scheme(Undecodable(scheme=f"{name!s:.80}"))]
 
 
-def _schemes(f: Fields) -> list[Scheme]:
+def _method(f: Fields) -> str:
     method = str(f.get("quant_method", None)).lower()
-    if "quant_algo" in f.values or method.startswith("modelopt"):
-        return _modelopt(f)
+    return "modelopt" if "quant_algo" in f.values or method.startswith("modelopt") else method
+
+
+def _places(f: Fields) -> Iterator[tuple[Fields, str]]:
+    """Each object that describes weights, with its entry in `KNOWN_KEYS`."""
+    if (method := _method(f)) not in KNOWN_KEYS:
+        return
+    yield from ((x, method) for x in [f, *_members(f, "dynamic"), *_members(f, "quantized_layers")])
+    if method == "compressed-tensors":
+        for group in _members(f, "config_groups"):
+            yield group, "compressed-tensors' group"
+            yield from ((x, "compressed-tensors' weights") for x in _stages(group, "weights"))
+    for layer in _quark_layers(f):
+        yield layer, "quark's layer"
+        yield from ((x, "quark's weight") for x in _stages(layer, "weight"))
+
+
+def _unknown_keys(f: Fields) -> Iterator[str]:
+    for owner, place in _places(f):
+        for key, value in owner.values.items():
+            if key not in KNOWN_KEYS[place] and value not in (None, {}, []):
+                yield f"{owner.where.rpartition(': ')[2]}{key}"
+
+
+def _schemes(f: Fields) -> list[Scheme]:
+    method = _method(f)
     if f.is_null("quant_method", None) and "bits" in f.values:
         return []  # MLX's, whose tensors say everything
     readers = {
+        "modelopt": _modelopt,
         "fp8": _fp8,
         "compressed-tensors": _compressed_tensors,
         "quark": _quark,
@@ -85,7 +116,9 @@ def _schemes(f: Fields) -> list[Scheme]:
         "gptq": _gptq,
     }
     if method in readers:
-        return readers[method](f)
+        # GPTQModel's `dynamic` gives some modules other bits, groups or scales.
+        others = (Fields({**f.values, **m.values}, m.where) for m in _members(f, "dynamic"))
+        return [scheme for variant in [f, *others] for scheme in readers[method](variant)]
     return _unknown(f.get("quant_method", None) or "a quantization_config with no quant_method")
 
 
@@ -103,17 +136,22 @@ def _group(f: Fields) -> Block:
 
 
 def _fp8(f: Fields) -> list[Scheme]:
-    if (kind := f.get("fmt", "e4m3")) != "e4m3":
-        return _unknown(f"FP8 in {kind}")
+    for key, only in [("fmt", "e4m3"), ("format", "float8_e4m3fn")]:
+        if (kind := f.get(key, only)) not in (only, "e4m3", "fp8"):
+            return _unknown(f"FP8 in {kind}")
+    if (meaning := f.get("weight_scale_semantics", None)) not in (None, "inverse"):
+        return _unknown(f"FP8 whose weight_scale_semantics is {meaning}")
     in_blocks = not f.is_null("weight_block_size", None)
     blocks = [f.pair("weight_block_size")] if in_blocks else [_BY_TENSOR, _BY_CHANNEL]
-    rounds = not f.is_null("activation_scheme", None)
-    return [Scheme(Fp8(block=block), "fp8" if rounds else None) for block in blocks]
+    inputs: Precision | None = None if f.is_null("activation_scheme", None) else "fp8"
+    return [Scheme(Fp8(block=block, divides=bool(meaning)), inputs) for block in blocks]
 
 
 def _awq(f: Fields) -> list[Scheme]:
+    """Where `zero_point` is false, GPTQModel stores them all the same, each as 8."""
     layout = str(f.get("version", None) or f.get("format", "gemm")).lower()
-    if (layout, f.get("bits", 4), f.get("zero_point", True)) != ("gemm", 4, True):
+    layout = "llm-awq" if f.get("backend", None) == "llm-awq" else layout
+    if (layout, f.get("bits", 4)) != ("gemm", 4):
         return _unknown(f"AWQ in the {layout} layout, of {f.get('bits', 4)} bits")
     return [Scheme(Awq(block=_group(f)))] if "group_size" in f.values else []
 
@@ -122,21 +160,21 @@ def _gptq(f: Fields) -> list[Scheme]:
     layout = f.get("checkpoint_format", None) or f.get("format", "gptq")
     if f.get("is_marlin_format", False):
         layout = "marlin"
-    if layout not in ("gptq", "gptq_v2"):
-        return _unknown(f"GPTQ in the {layout} layout")
-    # `dynamic` gives some modules other bits or groups.
-    variants = [f, *(Fields({**f.values, **m.values}, m.where) for m in _members(f, "dynamic"))]
-    return [
-        Scheme(
-            Gptq(
-                bits=int(variant.one_of("bits", 2, 3, 4, 8, default=4)),
-                block=_group(variant),
-                zero_offset=int(layout == "gptq"),
-                indexed=bool(variant.get("desc_act", False)),
-            )
-        )
-        for variant in variants
-    ]
+    bits, words = f.get("bits", 4), f.get("pack_dtype", "int32")
+    if layout not in ("gptq", "gptq_v2") or bits not in (2, 3, 4, 8) or words != "int32":
+        return _unknown(f"{bits}-bit GPTQ in the {layout} layout, in words of {words}")
+    version = re.search(r"gptqmodel:(\d{1,9})", str(f.get("meta", None)))
+    shifted = bool(version) and layout == "gptq"
+    if version and shifted and bits == 3 and int(version[1]) < 7:  # their shift fits no code
+        return _unknown("3-bit GPTQ from GPTQModel before version 7")
+    kind = Gptq(
+        bits=int(bits),
+        block=_group(f),
+        zero_offset=int(layout == "gptq"),
+        borrows=shifted and bits != 3,
+        indexed=bool(f.get("desc_act", False)),
+    )
+    return [Scheme(kind)]
 
 
 def _precision(arguments: Fields | None) -> Precision | None:
@@ -216,8 +254,8 @@ def _modelopt(f: Fields) -> list[Scheme]:
     return [scheme]
 
 
-def _quark_stages(layer: Fields, key: str) -> list[Fields]:
-    """Quark may quantise a tensor, or its scales, in several stages."""
+def _stages(layer: Fields, key: str) -> list[Fields]:
+    """An optional object, or a list: Quark may quantise a tensor in several stages."""
     value = layer.get(key, None) or []
     stages = value if isinstance(value, list) else [value]
     return [Fields({key: stage}, layer.where).section(key) for stage in stages]
@@ -225,7 +263,12 @@ def _quark_stages(layer: Fields, key: str) -> list[Fields]:
 
 def _quark_precision(layer: Fields, key: str) -> Precision | None:
     known: dict[str, Precision] = {"fp4": "fp4", "fp8_e4m3": "fp8", "int8": "int8"}
-    return next((known.get(str(s.get("dtype"))) for s in _quark_stages(layer, key)), None)
+    return next((known.get(str(s.get("dtype"))) for s in _stages(layer, key)), None)
+
+
+def _quark_layers(f: Fields) -> list[Fields]:
+    others = _members(f, "layer_quant_config") + _members(f, "layer_type_quant_config")
+    return _stages(f, "global_quant_config") + others
 
 
 def _quark(f: Fields) -> list[Scheme]:
@@ -234,15 +277,19 @@ def _quark(f: Fields) -> list[Scheme]:
         "fp8_e4m3 per_tensor": Fp8(block=_BY_TENSOR),
         "fp8_e4m3 per_channel": Fp8(block=_BY_CHANNEL),
     }
-    layers = [*filter(None, [_optional(f, "global_quant_config")])]
-    layers += _members(f, "layer_quant_config") + _members(f, "layer_type_quant_config")
     schemes = []
-    for layer in layers:
-        stages = _quark_stages(layer, "weight")
+    for layer in _quark_layers(f):
+        stages = _stages(layer, "weight")
         described = ", then ".join(
             " ".join(str(s.get(k)) for k in ("dtype", "qscheme", "group_size") if s.get(k, None))
             for s in stages
         )
+        axes = {"per_channel": (0, None), "per_group": (-1, 1, None)}
+        for s in stages:  # in a square matrix, no shape shows which axis the scales lie along
+            if (axis := s.get("ch_axis", None)) not in axes.get(
+                str(s.get("qscheme", None)), (axis,)
+            ):
+                described += f" with a ch_axis of {axis}"
         if described == "fp8_e4m3 per_block":
             known[described] = Fp8(block=stages[0].pair("block_size"))
         if described in known:

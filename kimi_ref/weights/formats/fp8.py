@@ -3,10 +3,11 @@
     weight = code * scale
 
 K2 is released in blocks of 128 x 128. Its `weight_scale_inv` multiplies too, despite its name.
+GPTQModel's divides, which only its config tells.
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import torch
@@ -59,6 +60,7 @@ class Fp8(Format):
     block: Block = BLOCK
     # Quark and ModelOpt name the scale as compressed-tensors does.
     layout: Literal["deepseek", "compressed-tensors"] = "deepseek"
+    divides: bool = False
     name = "FP8"
 
     @property
@@ -80,6 +82,9 @@ class Fp8(Format):
             return cls(block=guess_block(found.get("weight_scale_inv"), shape, BLOCK))
         return None
 
+    def as_stated(self, stated: "Fp8") -> "Fp8":
+        return replace(super().as_stated(stated), divides=stated.divides)
+
     def parts(self, shape: TensorShape) -> dict[str, Header]:
         grid = self.grid(shape)
         return {"weight": Header(shape, "F8_E4M3"), self.scale_part: Header(grid, "F32")}
@@ -88,9 +93,20 @@ class Fp8(Format):
         scale = self.read_grid(stored, self.scale_part, shape, rows)
         return Coded(stored.read("weight", rows), scale)
 
+    def scales(self, coded: Coded) -> Tensor:
+        return coded.scale.double() ** (-1 if self.divides else 1)
+
     def decode(self, coded: Coded, dtype: torch.dtype) -> Tensor:
         width = self.block_in(coded.codes.shape)[1]
-        return decode_fp8(coded.codes, coded.scale, dtype, (1, width))
+        if not self.divides:
+            return decode_fp8(coded.codes, coded.scale, dtype, (1, width))
+        finite(self.scales(coded))
+        divisors = finite(coded.scale).to(work := working_dtype(dtype)).repeat_interleave(width, 1)
+        return (coded.codes.to(work) / divisors[:, : coded.codes.shape[1]]).to(dtype)
 
     def encode(self, weight: Tensor) -> dict[str, Tensor]:
-        return dict(zip(("weight", self.scale_part), encode_fp8(weight, self.block), strict=True))
+        codes, scale = encode_fp8(weight, self.block)
+        return {
+            "weight": codes,
+            self.scale_part: (1 / scale).nan_to_num() if self.divides else scale,
+        }

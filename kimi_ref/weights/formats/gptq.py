@@ -3,6 +3,7 @@
     weight[:, j] = (code[:, j] - zero[:, g_idx[j]]) * scale[:, g_idx[j]]
 
 The usual layout stores each zero point less one. The one that configs call `gptq_v2` does not.
+GPTQModel takes the ones from a whole word at once, so there a zero of 0 borrows from its neighbour.
 """
 
 from collections.abc import Mapping
@@ -31,8 +32,14 @@ from kimi_ref.weights.formats.codes import (
 )
 
 
-def _zeros(qzeros: Tensor, bits: int, offset: int) -> Tensor:
+def _word_of_ones(bits: int) -> int:
+    return (2**32 - 1) // (2**bits - 1)
+
+
+def _zeros(qzeros: Tensor, bits: int, offset: int, borrows: bool = False) -> Tensor:
     """int32 [groups, out * bits / 32] -> [out, groups]. A zero of 0, less one, wraps round."""
+    if borrows:
+        qzeros, offset = qzeros + offset * _word_of_ones(bits), 0
     return (unpack_bits(qzeros, bits).T.int() + offset) % 2**bits
 
 
@@ -54,6 +61,7 @@ class Gptq(Format):
     block: Block = (1, 128)
     zero_point: bool = True
     zero_offset: int = 1  # by how much the stored zero points fall short
+    borrows: bool = False
     indexed: bool = True  # whether `g_idx` is stored; without it, groups are runs of columns
     scale_part = "scales"
 
@@ -88,7 +96,8 @@ class Gptq(Format):
     def read(self, stored: Stored, shape: TensorShape, rows: slice) -> Coded:
         codes = unpack_bits(read_columns(stored, "qweight", rows).T, self.bits)[:, : shape[1]]
         scale = read_columns(stored, "scales", rows).T
-        zero = _zeros(stored.whole("qzeros"), self.bits, self.zero_offset)[: shape[0]][rows].byte()
+        zero = _zeros(stored.whole("qzeros"), self.bits, self.zero_offset, self.borrows)
+        zero = zero[: shape[0]][rows].byte()
         if self.indexed:
             group = groups_of_columns(stored.whole("g_idx"), scale.shape[1])
             if not group.equal(self._in_order(shape)):
@@ -101,8 +110,11 @@ class Gptq(Format):
 
     def encode(self, weight: Tensor) -> dict[str, Tensor]:
         codes, scale, zero = round_to_integers(weight, self.bits, self.block, True, torch.float16)
+        qzeros = pack_bits((zero.T.int() - self.zero_offset) % 2**self.bits, self.bits)
+        if self.borrows:
+            qzeros = pack_bits(zero.T, self.bits) - self.zero_offset * _word_of_ones(self.bits)
         return {
             "qweight": pack_bits(codes, self.bits).T.contiguous(),
-            "qzeros": pack_bits((zero.T.int() - self.zero_offset) % 2**self.bits, self.bits),
+            "qzeros": qzeros,
             "scales": scale.T.contiguous(),
         } | ({"g_idx": self._in_order(weight.shape).int()} if self.indexed else {})

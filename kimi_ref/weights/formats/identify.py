@@ -48,6 +48,7 @@ class Quantisation:
     kv_cache: Precision | None = None
     unknown: str | None = None  # a scheme that they name, for which there is no decoder
     transformed: bool = False  # the decoder's matrices were rotated, quantised or not
+    unknown_key: str | None = None  # of a scheme that has a decoder
 
     def stating(self, found: Format) -> list[Scheme]:
         return [scheme for scheme in self.schemes if type(scheme.format) is type(found)]
@@ -64,6 +65,8 @@ def identify(
     for part in UNKNOWN_PARTS.keys() & found.keys():
         return Undecodable(scheme=UNKNOWN_PARTS[part])
     guess = next(filter(None, (kind.recognise(found, shape) for kind in _KINDS)), None)
+    if guess and stated.unknown_key:
+        return Undecodable(scheme=f"a quantisation config with {stated.unknown_key!s:.200}")
     options = [guess.as_stated(s.format) for s in stated.stating(guess)] if guess else []
     fitting = next((option for option in options if option.fits(found, shape)), None)
     if stated.unknown and not fitting:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from kimi_ref.errors import InputError
-from kimi_ref.weights.config.quantisation import MODELOPT_CONFIG
+from kimi_ref.weights.config.quantisation import GPTQ_CONFIG, MODELOPT_CONFIG
 from kimi_ref.weights.loading.checkpoint import INDEX, is_there, readable_size
 
 _REPO_ID = re.compile(r"(\w[\w.-]*)/\w[\w.-]*(?:@[\w./-]+)?")
@@ -65,7 +65,7 @@ class Repo:
         """Fetch the small files of "owner/name" or "owner/name@revision"."""
         name, _, revision = source.partition("@")
         snapshot = Path(_download(name, revision or None, "config.json")).parent
-        for file in (INDEX, "preprocessor_config.json", MODELOPT_CONFIG):
+        for file in (INDEX, "preprocessor_config.json", MODELOPT_CONFIG, GPTQ_CONFIG):
             _download_if_there(name, snapshot, file)
         return cls(name, snapshot)
 

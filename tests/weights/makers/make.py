@@ -1,13 +1,14 @@
 """Writes the checkpoints beside it: `source/`, as each format's own package quantises it.
 
-    python tests/weights/makers/make.py compressed-tensors modelopt quark awq gptq mlx
+    python tests/weights/makers/make.py compressed-tensors modelopt quark awq gptq gptqmodel mlx
 
 Each folder's `decoded.json` holds a digest of every matrix as that package decodes it again.
 compressed-tensors and mlx-lm come with the extras. The others pin old versions of torch or
 transformers, so install them with `pip install --no-deps --target` and put that on PYTHONPATH:
 
-    nvidia-modelopt amd-quark autoawq auto-gptq
+    nvidia-modelopt amd-quark autoawq auto-gptq gptqmodel
     accelerate evaluate ninja nvidia-ml-py onnxslim plotly pulp zstandard
+    defuser device-smi logbar pypcre tokenicer
 """
 
 import copy
@@ -313,6 +314,68 @@ def gptq():
         folder = start(name, stated | {"quant_method": "gptq"})
         save(folder, root.state_dict())
         finish(folder, "auto-gptq", decoded)
+
+
+def gptqmodel():
+    from types import SimpleNamespace
+
+    from gptqmodel.looper.awq_processor import AWQProcessor
+    from gptqmodel.nn_modules.qlinear.fp8 import TorchFP8Linear
+    from gptqmodel.nn_modules.qlinear.torch import TorchLinear
+    from gptqmodel.nn_modules.qlinear.torch_awq import AwqTorchLinear
+    from gptqmodel.quantization.config import AWQConfig, FP8Config, GPTQConfig
+    from gptqmodel.quantization.gptq import GPTQ
+    from gptqmodel.utils.model import convert_gptq_v2_to_v1_format_module
+
+    def layer(kind, module, c):
+        sizes = module.in_features, module.out_features
+        options = {"register_buffers": True, **c.quant_linear_init_kwargs()}
+        return kind(c.bits, c.group_size, c.sym, c.desc_act, *sizes, bias=False, **options)
+
+    def as_fp8(module, c):
+        packed = layer(TorchFP8Linear, module, c)
+        packed.pack(module, None, None)
+        return packed, packed.dequantize_weight(dtype=torch.float32).T
+
+    def as_awq(module, c):
+        rounded = AWQProcessor.pseudo_quantize_tensor(SimpleNamespace(qcfg=c), module.weight.data)
+        module.weight.data, packed = rounded[0], layer(AwqTorchLinear, module, c)
+        packed.pack(module, *rounded[1:])
+        return packed, packed._dequantize_weight_for_inference(rounded[0], dtype=torch.half).T
+
+    def as_gptq(module, c):
+        solver, packed = GPTQ(module, c), layer(TorchLinear, module, c)
+        solver.quantizer.configure(perchannel=True)
+        solver.add_batch(torch.randn(1, 512, module.in_features), None)
+        module.weight.data, scale, zero, g_idx, *_ = solver.quantize()
+        packed.pack_original(module, scale, zero, g_idx)
+        packed.post_init()
+        values = packed.dequantize_weight().T.clone()
+        if c.format == "gptq":
+            convert_gptq_v2_to_v1_format_module(packed, c)
+        return packed, values
+
+    uneven = {"group_size": 32, "sym": False}
+    for name, (pack, c) in {
+        "fp8": (as_fp8, FP8Config()),
+        "fp8-block": (as_fp8, FP8Config(weight_scale_method="block", weight_block_size=[32, 32])),
+        "awq": (as_awq, AWQConfig(group_size=32)),
+        # With two bits, some groups' zero points are 0.
+        "gptq-v1": (as_gptq, GPTQConfig(bits=2, **uneven)),
+        "gptq-v1-3-bits": (as_gptq, GPTQConfig(bits=3, **uneven)),
+        "gptq-v2": (as_gptq, GPTQConfig(format="gptq_v2", **uneven)),
+    }.items():
+        root, decoded = modules(torch.float16), {}
+        for path, module in linears(root).items():
+            packed, decoded[path] = pack(module, c)
+            root.set_submodule(path, packed)
+        c.offload_to_disk_path = None
+        c.meta_set_versionable(
+            "quantizer", [f"gptqmodel:{importlib.metadata.version('gptqmodel')}"]
+        )
+        folder = start(f"gptqmodel-{name}", c.to_dict())
+        save(folder, root.state_dict())
+        finish(folder, "gptqmodel", decoded)
 
 
 def mlx():
