@@ -2,13 +2,9 @@
 
 import argparse
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
 
 from kimi_ref.cli.options import add_inputs, add_part, add_source, emit, given_inputs, load_model
 from kimi_ref.files import staged
-
-if TYPE_CHECKING:
-    from kimi_ref.model import Kimi
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -16,7 +12,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "Judge each weight of a converted checkpoint against the source's. Given inputs, also "
         "measure what the new weights cost, stage by stage and in the logits."
     )
-    parser.epilog = "exit status: 0 sound, 1 suspect, 2 bad input, 4 internal error"
+    parser.epilog = "exit status: 0 sound, 1 suspect, 2 bad input, 3 inconclusive, 4 internal error"
     add_source(parser)
     parser.add_argument(
         "other",
@@ -31,20 +27,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--html", type=Path, metavar="FILE", help="also write the result as a page")
 
 
-def _weights(other: str, model: "Kimi") -> Any:
-    """GGUF has names and layouts of its own, which llama.cpp's backend knows."""
-    path = Path(other).expanduser()
-    if path.suffix != ".gguf" and (any(path.glob("*.safetensors")) or not any(path.glob("*.gguf"))):
-        return other
-    from kimi_ref.backends.llamacpp.reader import GgufWeights, find_files
-    from kimi_ref.parity.port_weights.compare import loaded_part
-
-    weights = GgufWeights(model, *find_files(path, vision=bool(model.config.vision)))
-    part = loaded_part(model)  # the others would be decoded only to learn their shapes
-    weights.shapes = {name: shape for name, shape in weights.shapes.items() if part.holds(name)}
-    return weights
-
-
 def run(args: argparse.Namespace) -> int:
     from kimi_ref.parity.port_weights.conversion import compare
 
@@ -55,9 +37,9 @@ def run(args: argparse.Namespace) -> int:
     model = load_model(args)
     wants_cost = args.probe or args.ids or args.inputs or args.images
     inputs = given_inputs(args, model) if wants_cost else None
-    comparison = compare(model, _weights(args.other, model), inputs)
+    comparison = compare(model, args.other, inputs)
     if args.html:
         with staged(args.html) as path:
             path.write_text(comparison.to_html(), encoding="utf-8")
     emit(args, comparison, comparison.to_dict() if args.json else None)
-    return int(comparison.verdict != "sound")
+    return {"sound": 0, "suspect": 1, "inconclusive": 3}[comparison.verdict]

@@ -18,13 +18,13 @@ from kimi_ref.parity.judge.question import contradictions
 from kimi_ref.parity.kit.probe_dumps import ProbeDump, kit_around
 from kimi_ref.parity.pixels.judge import judge_pixels
 from kimi_ref.parity.port_weights import WeightResult, compare_weights
+from kimi_ref.parity.port_weights.opening import open_port
 from kimi_ref.parity.report import Failure, Report, TapResult
 from kimi_ref.parity.sampling import sampled
 from kimi_ref.parity.surgery.reloading import unrounded
 from kimi_ref.parity.taps.inputs import plan_case, read_inputs
 from kimi_ref.parity.taps.table import tap_table
 from kimi_ref.parity.taps.units import exact_float32
-from kimi_ref.weights.loading.foreign import open_foreign
 from kimi_ref.weights.loading.loader import origin_of, require_golden
 from kimi_ref.weights.part import Part
 
@@ -125,7 +125,7 @@ def diff(
     compared: list[WeightResult] = []
     if weights is not None:
         model, compared = compare_weights(model, weights, part)
-        in_config += open_foreign(weights, model.config, part)[0].declarations()
+        in_config += open_port(model, weights, part).weights.declarations()
     with torch.inference_mode(), exact_float32(model.device), opened.naming_errors():
         if images is not None and only_inputs:
             report = Report(taps=(), precision={}, part="the preprocessing")
@@ -142,7 +142,4 @@ def diff(
         report = replace(report, probe=of_probe.probe if of_probe else None)
     if images is not None:
         report = _with_pixels(report, model, opened, images, padded)
-    if weights is not None:  # they are accounted for
-        failures = (replace(x, other_weights=False) for x in report.failures)
-        report = replace(report, failures=tuple(failures))
-    return replace(report, weights=tuple(result._asdict() for result in compared))
+    return report.with_weights([result.entry() for result in compared])

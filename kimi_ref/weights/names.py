@@ -2,12 +2,13 @@
 
 import re
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from functools import lru_cache
 
 import torch
 from torch.overrides import TorchFunctionMode
 
-from kimi_ref.config import Config
+from kimi_ref.config import Config, InputError
 from kimi_ref.model import Kimi
 from kimi_ref.presets import Storage
 from kimi_ref.weights.formats import FORMATS, Header, TensorShape, mxfp4
@@ -38,6 +39,17 @@ def planner(config: Config) -> Kimi:
     model = skeleton(config)
     model.like = torch.zeros(0)
     return model
+
+
+def with_experts(config: Config, counts: set[int]) -> Config:
+    """The config of a pruned copy, if all its routers have one smaller count of experts."""
+    moe = config.text.moe
+    if not (moe and len(counts) == 1 and moe.top_k <= (count := min(counts)) < moe.experts):
+        return config
+    try:
+        return replace(config, text=replace(config.text, moe=replace(moe, experts=count)))
+    except InputError:  # so many do not fill its groups
+        return config
 
 
 def is_expert_stack(parameter: str) -> bool:

@@ -9,10 +9,10 @@ import kimi_ref
 from kimi_ref import InputError
 from kimi_ref.backends import Shape, get_backend
 from kimi_ref.backends.engine_inputs import plan_steps
-from kimi_ref.backends.llamacpp.layout import architecture
-from kimi_ref.backends.llamacpp.reader import find_files
 from kimi_ref.presets import get_preset
 from kimi_ref.settings import replace_field
+from kimi_ref.weights.gguf.files import find_files
+from kimi_ref.weights.gguf.layout import architecture
 from tests.export.small import small_model
 
 IMAGE = Shape(tokens=4, grids=((1, 2, 4),), steps=(3, 1))

@@ -35,7 +35,7 @@ def weights(model):
 
 
 def fault_of(port, source):
-    return compare_tensor([(port, source)], claims_plain=True).fault
+    return compare_tensor([(port, source)]).fault
 
 
 def activations(width):

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterable
-from dataclasses import replace
 from typing import Literal, NamedTuple
 
 import torch
@@ -57,7 +56,7 @@ class Trials:
         self.weights: tuple[dict[str, object], ...] = ()
         if (weights := backend.weights()) is not None:  # once, where `diff` would at every run
             self.model, compared = compare_weights(self.model, weights)
-            self.weights = tuple(result._asdict() for result in compared)
+            self.weights = tuple(result.entry() for result in compared)
         self.runs: dict[Shape | Traffic | None, Run] = {}
         self.failing: dict[Shape | Traffic | None, Dumped] = {}
         self.hung = False  # each further run might cost the whole time limit
@@ -100,7 +99,7 @@ class Trials:
             as_given=not self.backend.serves,
             partial=bool(artifact and artifact.is_file() and artifact.suffix != ".gguf"),
         )
-        return replace(report, weights=self.weights)
+        return report.with_weights(self.weights)
 
     def _judge(self, shape: Shape | Traffic | None, dumped: Dumped, diagnose: bool) -> Run:
         """An output that `diff` refuses is a failure, and must not hide what the others show."""

@@ -21,13 +21,14 @@ from kimi_ref.backends.base import Backend, Capabilities, Options
 from kimi_ref.backends.engine_inputs import plan_steps
 from kimi_ref.backends.llamacpp import worker
 from kimi_ref.backends.llamacpp.deviations import DEVIATIONS, TOWER_REPAIRS, repair_tower
-from kimi_ref.backends.llamacpp.layout import in_tower, is_experts
-from kimi_ref.backends.llamacpp.reader import GgufWeights, find_files
 from kimi_ref.backends.llamacpp.taps import TEXT_TAPS, TOWER_TAPS, text_taps, tower_taps
 from kimi_ref.backends.llamacpp.writer import write_gguf
 from kimi_ref.errors import InputError
 from kimi_ref.model import Kimi
 from kimi_ref.vision.geometry import checked_grids, token_counts
+from kimi_ref.weights.gguf.files import find_files
+from kimi_ref.weights.gguf.layout import in_tower, is_experts
+from kimi_ref.weights.gguf.reader import GgufWeights
 
 __all__ = ["write_gguf"]
 

@@ -4,10 +4,10 @@ from collections.abc import Collection
 from pathlib import Path
 
 from kimi_ref.backends.deviation import Deviation, embedded_pads
-from kimi_ref.backends.llamacpp import layout
-from kimi_ref.backends.llamacpp.reader import open_gguf
 from kimi_ref.backends.llamacpp.writer import finish
 from kimi_ref.config import Config
+from kimi_ref.weights.gguf import layout
+from kimi_ref.weights.gguf.files import open_gguf
 
 _HYBRIDS = ("kimi-linear", "kimi-k3", "kimi-k3.1")
 

@@ -10,79 +10,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kimi_ref.backends.engine_weights import split_kv_b
-from kimi_ref.backends.llamacpp import layout
 from kimi_ref.config import Config
 from kimi_ref.errors import InputError
 from kimi_ref.files import staged
 from kimi_ref.model import Kimi
 from kimi_ref.progress import progress
+from kimi_ref.weights.engine_weights import split_kv_b
+from kimi_ref.weights.gguf import layout
+from kimi_ref.weights.gguf.metadata import text_metadata, tower_metadata
 from kimi_ref.weights.loading.held import Held
 from kimi_ref.weights.names import expert_name, is_expert_stack, parameter_shapes
 
 MODEL_FILE, TOWER_FILE = "model.gguf", "mmproj.gguf"
 # llama.cpp's own tools leave these in float32 whatever the file's type.
 _NEVER_NARROWED = ("ssm_a", "conv1d", "ffn_gate_inp", "position_embd", "patch_embd")
-
-
-def text_metadata(config: Config) -> dict[str, Any]:
-    """By what follows the architecture's name in each key."""
-    text, mla, kda, moe = config.text, config.text.mla, config.text.kda, config.text.moe
-    assert moe
-    is_mla = [n not in text.kda_layers for n in range(text.layers)]
-    values: dict[str, Any] = {
-        "vocab_size": text.vocab_size,
-        "context_length": 2**20,
-        "embedding_length": text.width,
-        "block_count": text.layers,
-        "feed_forward_length": text.dense_width,
-        "leading_dense_block_count": text.layers - len(text.moe_layers),
-        "attention.layer_norm_rms_epsilon": float(text.norm_eps),
-        "attention.head_count": mla.heads,
-        "attention.head_count_kv": [int(flag) for flag in is_mla] if kda else 1,
-        "attention.q_lora_rank": mla.q_rank or (None if kda else 0),
-        "attention.kv_lora_rank": mla.kv_rank,
-        "attention.key_length": mla.kv_rank + mla.rope_dim,
-        "attention.value_length": mla.kv_rank,
-        "attention.key_length_mla": mla.nope_dim + mla.rope_dim,
-        "attention.value_length_mla": mla.v_dim,
-        "rope.dimension_count": mla.rope_dim,
-        "expert_count": moe.experts,
-        "expert_used_count": moe.top_k,
-        "expert_group_count": moe.groups,
-        "expert_group_used_count": moe.top_groups,
-        "expert_feed_forward_length": moe.expert_width,
-        "expert_shared_count": moe.shared_experts,
-        "expert_weights_scale": float(moe.routed_scale),
-        # The releases leave a single expert's weight as it is.
-        "expert_weights_norm": moe.renormalize and moe.top_k > 1,
-        "expert_gating_func": {"softmax": 1, "sigmoid": 2}[moe.scoring],
-        "expert_latent_length": moe.latent_width,
-    }
-    if kda:
-        values["ssm.conv_kernel"] = kda.conv_width
-        values["kda.head_dim"] = kda.head_dim
-        values["kda.gate_lower_bound"] = kda.gate_lower_bound and float(kda.gate_lower_bound)
-    if mla.rope:
-        values["rope.freq_base"] = float(mla.rope.theta)
-    if yarn := mla.rope and mla.rope.yarn:
-        values["rope.scaling.type"] = "yarn"
-        values["rope.scaling.factor"] = float(yarn.factor)
-        values["rope.scaling.original_context_length"] = yarn.window
-        values["rope.scaling.yarn_beta_fast"] = float(yarn.beta_fast)
-        values["rope.scaling.yarn_beta_slow"] = float(yarn.beta_slow)
-        values["rope.scaling.yarn_log_multiplier"] = 0.1 * yarn.mscale_all_dim
-    if text.gating.kind == "situ":
-        values["attn_res.block_size"] = text.block_size or 0
-        values["activation.situ_beta"] = float(text.gating.gate_cap)
-        values["activation.situ_linear_beta"] = float(text.gating.up_cap or 0)
-    if text.indexer:
-        values["attention.indexer.head_count"] = text.indexer.heads
-        values["attention.indexer.key_length"] = text.indexer.head_dim
-        values["attention.indexer.top_k"] = text.indexer.top_k
-        values["attention.indexer.types"] = is_mla
-        values["attention.layer_norm_epsilon"] = float(text.indexer.norm_eps)
-    return {key: value for key, value in values.items() if value is not None}
 
 
 def _vocabulary(size: int) -> dict[str, Any]:
@@ -92,33 +33,6 @@ def _vocabulary(size: int) -> dict[str, Any]:
         "tokenizer.ggml.pre": "kimi-k2",
         "tokenizer.ggml.tokens": [f"t{n}" for n in range(size)],
         "tokenizer.ggml.merges": ["t 0"],
-    }
-
-
-def _tower_metadata(config: Config) -> dict[str, Any]:
-    vision = config.vision
-    assert vision
-    values = {
-        "embedding_length": vision.width,
-        "feed_forward_length": vision.mlp_width,
-        "block_count": vision.layers,
-        "projection_dim": config.text.width,
-        "attention.head_count": vision.heads,
-        "attention.head_dim": vision.attention_width // vision.heads,
-        "attention.layer_norm_epsilon": float(vision.norm_eps),
-        "patch_size": vision.patch_size,
-        "image_size": vision.table_size[0] * vision.patch_size,
-        "image_min_pixels": vision.patch_size**2,
-        "image_max_pixels": (vision.max_side * vision.patch_size) ** 2,
-        "image_mean": [0.5] * 3,
-        "image_std": [0.5] * 3,
-        "projector.scale_factor": vision.merge_size[0],
-    }
-    return {
-        "clip.projector_type": layout.projector_type(config),
-        "clip.has_vision_encoder": True,
-        "clip.use_gelu": True,
-        **{f"clip.vision.{key}": value for key, value in values.items()},
     }
 
 
@@ -210,7 +124,7 @@ def write_gguf(
     architecture = layout.architecture(config)
     metadata = {f"{architecture}.{key}": value for key, value in text_metadata(config).items()}
     metadata |= _vocabulary(config.text.vocab_size)
-    of_tower = _tower_metadata(config) if config.vision else None
+    of_tower = tower_metadata(config) if config.vision else None
     with staged(folder) as scratch:
         scratch.mkdir()
         # The writer spools the tensors to a temporary file, and then copies them.

@@ -5,10 +5,10 @@ from typing import Any
 
 from torch import Tensor
 
-from kimi_ref.backends.engine_weights import EngineWeights, join_kv_b
 from kimi_ref.backends.mlx.taps import golden_path, to_torch
 from kimi_ref.errors import InputError
 from kimi_ref.model import Kimi
+from kimi_ref.weights.engine_weights import EngineWeights, join_kv_b
 from kimi_ref.weights.names import parameter_of
 
 _OF_QKV = re.compile(r"(.*\.)([qkv])(_proj|_conv\.conv)")

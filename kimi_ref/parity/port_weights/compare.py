@@ -10,19 +10,22 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from kimi_ref.errors import InputError
 from kimi_ref.model import Kimi
-from kimi_ref.parity.port_weights.faults import UNRELATED, Fault, distance
+from kimi_ref.parity.port_weights.faults import UNEXPLAINED, UNRELATED, Fault, distance
 from kimi_ref.parity.port_weights.folds import Folds
 from kimi_ref.parity.port_weights.overlay import Overlay
+from kimi_ref.parity.port_weights.screening import nearest_rounding
 from kimi_ref.parity.port_weights.slips import likeness, name_slip
-from kimi_ref.parity.port_weights.tensor import compare_tensor
+from kimi_ref.parity.port_weights.tensor import Judgement, compare_tensor
 from kimi_ref.progress import progress
 from kimi_ref.weights.loading.held import row_blocks
 from kimi_ref.weights.loading.loader import origin_of
 from kimi_ref.weights.part import Part
 
 _WHOLE = 2**25  # values up to which the search for a known slip reads all of a tensor
-_FIRST_ROWS, _FEW_ROWS = slice(256), slice(16)
+_LARGE = 2**20  # values from which a cheap test of them all comes first
+_FIRST_ROWS, _SAMPLED_ROWS, _FEW_ROWS = slice(256), slice(32), slice(16)
 _OPENING = 256  # values by which a tensor is recognised under another's name
 _PARTNERS = {"gate_proj": "up_proj", "up_proj": "gate_proj", "w1": "w3", "w3": "w1"}
 _DEPTH = re.compile(r"(?<=layers\.)\d+|(?<=blocks\.)\d+")
@@ -33,6 +36,10 @@ class WeightResult(NamedTuple):
     distance: float  # L2 error over the source's norm; 1 where the two cannot be compared
     suspect: bool
     note: str | None = None
+
+    def entry(self) -> dict[str, Any]:
+        """As a report holds it."""
+        return self._asdict() | {"inconclusive": (self.note or "").startswith(UNEXPLAINED)}
 
 
 class Judged(NamedTuple):
@@ -46,6 +53,8 @@ class Judged(NamedTuple):
     def result(self) -> WeightResult:
         folded = self.folded_with and f"scales are folded with {' and '.join(self.folded_with)}"
         note = self.fault.note if self.fault else folded or None
+        if self.fault and self.fault.kind == UNEXPLAINED:
+            return WeightResult(self.name, self.distance, False, f"{UNEXPLAINED}: {note}")
         return WeightResult(self.name, self.distance, bool(self.fault), note)
 
 
@@ -61,15 +70,37 @@ class _Judge:
         self._opening = lru_cache(maxsize=2**13)(self._read_opening)
 
     def judge(self, name: str) -> Judged:
+        judged = self._judge(name)
+        if judged.fault and self.overlay.match_neurons(name):
+            self.folds.forget()
+            self._opening.cache_clear()
+            judged = self._judge(name)
+        if (rank := self.overlay.adapted.get(name)) and not judged.fault:
+            note = f"a LoRA adapter of rank {rank} lies beside it, and changes what it computes"
+            return judged._replace(fault=Fault("adapter", note))
+        return judged
+
+    def _quickly(self, name: str) -> Judgement | None:
+        """For a large matrix that is unchanged, or evenly rounded: the dear tests on a few rows."""
+        overlay, grid, peaks = self.overlay, self.overlay.grid(name), list[float]()
+        if overlay.is_unchanged(name):
+            far, rows = 0.0, _FEW_ROWS  # there is only the format's cost to estimate
+        elif grid and (found := nearest_rounding(overlay.quick_pairs(name), grid, peaks)):
+            far, rows = found, _SAMPLED_ROWS
+        else:
+            return None
+        pair = overlay.read(name, rows), overlay.source(name, rows)
+        sample = compare_tensor([pair], grid, peaks=peaks)
+        return None if sample.fault else sample._replace(distance=far)
+
+    def _judge(self, name: str) -> Judged:
         overlay, source = self.overlay, self.folds.folded_source(name)
         doubt, folded_with = self.folds.doubt(name), tuple(self.folds.partners(name))
         rows = list(row_blocks(overlay.shape(name)))
-        if len(rows) > 1 and not folded_with and overlay.is_unchanged(name):
-            rows = [_FEW_ROWS]  # there is no error to look into, only the format's cost to estimate
         blocks = ((overlay.read(name, r), source(r)) for r in rows)
-        far, fault, expected = compare_tensor(
-            blocks, overlay.grid(name), overlay.claims_plain(name), doubt
-        )
+        is_large = len(overlay.shape(name)) == 2 and math.prod(overlay.shape(name)) >= _LARGE
+        quick = self._quickly(name) if is_large and not folded_with else None
+        far, fault, expected = quick or compare_tensor(blocks, overlay.grid(name), doubt)
         if folded_with and self._is_unfolded(name, source(_FIRST_ROWS)):
             note = f"lacks the scales that were folded into {folded_with[0]}"
             fault = Fault("missed-fold", note)
@@ -90,7 +121,7 @@ class _Judge:
         overlay, shape = self.overlay, self.overlay.shape(name)
         rows = slice(None) if math.prod(shape) <= _WHOLE else next(row_blocks(shape))
         port, source = overlay.read(name, rows), self.folds.folded_source(name)(rows)
-        if not port.isfinite().all():
+        if not port.isfinite().all() or fault.kind in ("low-rank", "zeroed"):
             return fault
         partner = _partner(name) if fault.gain else None
         other = self.folds.folded_source(partner)(rows) if partner else None
@@ -158,6 +189,11 @@ def compare_weights(
         part: compare only this part. By default, the part that the model was loaded for.
     """
     overlay = Overlay(model, weights, part or loaded_part(model))
+    if overlay.is_pruned:
+        raise InputError(
+            f"{overlay.port.where}: has fewer experts than the source, so it is another model. "
+            "Check it with `compare`, and judge a port against it as the source"
+        )
     results = [judged.result() for judged in judge_weights(overlay)]
     note = "not a weight of this model, so not compared"
     results += [WeightResult(name, 1.0, False, note) for name in overlay.foreign]

@@ -22,6 +22,7 @@ class Fault(NamedTuple):
     gain: float | None = None  # if the port is the source times this
 
 
+UNEXPLAINED = "unexplained"  # the one kind that is inconclusive, and not suspect
 UNRELATED = Fault("unrelated", "unrelated to the source: re-initialised, or another tensor")
 
 
@@ -34,19 +35,22 @@ class Grid:
     floor: float
     relative: float = 0.0
     codebook: bool = False  # with no level at zero, so a block of small values grows
+    widest: float = 0.0  # the widest gap between levels, over the block's largest; 0 if unknown
 
     @classmethod
     def of(cls, name: str, block: tuple[int, int], levels: Tensor) -> "Grid":
         gaps = levels.diff()
-        widest = levels[1:][gaps == gaps.max()].abs().min()  # where a float's last octave starts
-        relative = float(0.7 * gaps.max() / widest) if gaps.max() > gaps.min() else 0.0
-        return cls(name, block, float(2 * gaps.min() / (levels[-1] - levels[0])), relative)
+        octave = levels[1:][gaps == gaps.max()].abs().min()  # where a float's last one starts
+        relative = float(0.7 * gaps.max() / octave) if gaps.max() > gaps.min() else 0.0
+        floor, widest = (float(2 * gap / (levels[-1] - levels[0])) for gap in gaps.aminmax())
+        return cls(name, block, floor, relative, widest=widest)
 
     @classmethod
     def of_ggml(cls, name: str, bits_per_weight: float) -> "Grid | None":
         """Roughly: half a bit goes on scales, whose blocks may lie along either axis."""
-        floor, codebook = 2 ** (1.5 - bits_per_weight), name.startswith(("IQ1", "IQ2", "IQ3"))
-        return cls(name, (32, 32), floor, codebook=codebook) if bits_per_weight < 16 else None
+        floor, codebook = 2 ** (1.5 - bits_per_weight), name.startswith(("IQ1", "IQ2", "IQ3", "Q1"))
+        relative = {"F8_E4M3": 0.09, "NVFP4": 0.3, "MXFP4": 0.3}.get(name, 0.0)
+        return cls(name, (32, 32), floor, relative, codebook) if bits_per_weight < 16 else None
 
     def squared_error(self, source: Tensor) -> float:
         """What rounding to nearest should cost: spacing^2 / 12 for each value."""

@@ -22,7 +22,7 @@ from kimi_ref.parity.port_weights.residual import RUINED
 from kimi_ref.weights.names import expert_name
 
 _ASKED = 8  # readers that are asked whether they follow a fold
-_ROWS = slice(256)  # of each, that answer
+_ROWS, _FEW_ROWS = slice(256), slice(32)  # of each, that answer
 _ATTENTION_READERS = (
     *("q_proj", "q_a_proj", "kv_a_proj_with_mqa", "k_proj", "v_proj", "f_a_proj", "b_proj"),
     *("g_proj", "g_a_proj", "indexer.wk", "indexer.weights_proj"),
@@ -124,6 +124,23 @@ def _follows(port: Tensor, source: Tensor, folded: Tensor) -> bool:
     return bool((source != 0).sum(1).max() == 1 and distance(port, source) > SIXTEEN_BITS)
 
 
+def _is_rounding(factors: Tensor, port: Tensor, source: Tensor) -> bool:
+    """Whether rounding alone could give the rows these factors: by chance, or by shrinking them."""
+    noise = distance(port, factors[:, None] * source)
+    return bool((factors - 1).abs().max() < 4 * noise / port.shape[1] ** 0.5 + noise**2 + 1e-3)
+
+
+def _beyond_chance(port: Tensor, source: Tensor, factors: Tensor) -> bool:
+    """Whether a reader's columns have these factors, by more than its rounding could feign."""
+    change, left = source * (factors - 1), port - source * factors
+    # Rounding may stretch or shrink a whole matrix, by about the square of its error.
+    noise = min(distance(port, source * factors) ** 2, _misfit(port, source * factors)) ** 0.5
+    chance = (left * change).norm() / change.square().sum() + noise**2 * (
+        change * source
+    ).sum().abs() / change.square().sum()
+    return bool(chance < 0.2)
+
+
 class Folds:
     """The folds in a port's weights, each looked for when one of its weights is first read."""
 
@@ -138,6 +155,10 @@ class Folds:
                 self.made_by |= {link.maker: link, bias: link}
                 self.read_by |= dict.fromkeys(link.readers, link)
         self._fold = lru_cache(maxsize=2**12)(self._find)  # more than a layer has
+
+    def forget(self) -> None:
+        """After the source's order has changed."""
+        self._fold.cache_clear()
 
     def _found(self, link: Link | None) -> Fold | None:
         return self._fold(link) if link else None
@@ -158,12 +179,22 @@ class Folds:
             for port, source in overlay.pairs(link.maker):
                 yield port.view(len(port), -1), source.view(len(port), -1) * columns
 
+        # A quantiser folds every channel, so the first rows of a large matrix show whether it did.
+        is_large = not is_norm and overlay.shape(link.maker)[0] > 4 * _ROWS.stop
+        if is_large and isinstance(link.rows, slice):
+            port, source = (
+                overlay.read(link.maker, _FEW_ROWS),
+                overlay.source(link.maker, _FEW_ROWS),
+            )
+            if _is_rounding(_slopes(port, source * columns), port, source * columns):
+                return None
         factors = torch.cat([_slopes(*pair) for pair in pairs()])[link.rows]
         if (factors - 1).abs().max() < SIXTEEN_BITS:
             return None
         for reader in link.readers[:_ASKED]:
             port, source = overlay.read(reader, _ROWS), overlay.source(reader, _ROWS)
-            if _follows(port, source, source / factors.repeat(port.shape[1] // len(factors))):
+            undone = 1 / factors.repeat(port.shape[1] // len(factors))
+            if _follows(port, source, source * undone) and _beyond_chance(port, source, undone):
                 break
         else:
             return None

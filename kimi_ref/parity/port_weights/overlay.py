@@ -4,26 +4,30 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from kimi_ref.errors import InputError
 from kimi_ref.model import Kimi
 from kimi_ref.parity.port_weights.faults import Fault, Grid
+from kimi_ref.parity.port_weights.opening import open_port
+from kimi_ref.parity.port_weights.orders import Orders
 from kimi_ref.parity.surgery.reloading import with_weights
 from kimi_ref.weights.config.write import release_like
 from kimi_ref.weights.formats import FLOATS, Header, TensorShape
 from kimi_ref.weights.loading.accounting import Problem, find_problems
-from kimi_ref.weights.loading.foreign import open_foreign
+from kimi_ref.weights.loading.dialects import respeller
 from kimi_ref.weights.loading.held import Held, row_blocks
-from kimi_ref.weights.loading.loader import Origin, origin_of
+from kimi_ref.weights.loading.loader import Origin, build, origin_of
 from kimi_ref.weights.loading.store import Weights
 from kimi_ref.weights.names import parameter_of, weight_of, weight_shapes
 from kimi_ref.weights.part import Part, is_vision, layer_of
 
 _NEARLY_ALL = 0.85
-_CACHED = 2**19  # decoded values that stay in the CPU's cache
+_CACHED = 2**20  # decoded values that stay in the CPU's cache
 
 
 def _same_layout(name: str, found: TensorShape, wanted: TensorShape) -> bool:
@@ -53,12 +57,11 @@ class Overlay:
     """The port's weights where they can be used, else the model's, as a source of plain floats."""
 
     def __init__(self, model: Kimi, given: Any, part: Part) -> None:
-        self.model, self.held, self.part = model, Held(model), part
+        self.model, self.part = model, part
         self._unchanged: dict[str, bool] = {}
-        # A GGUF file comes decoded, but can say how each weight was stored.
-        self._ggml_type = getattr(given, "bits_per_weight", None)
-        self.port, self.is_checkpoint = open_foreign(given, model.config, part)
-        self.headers = {name: Header(shape, "F64") for name, shape in weight_shapes(model.config)}
+        self.port, self.is_checkpoint, self.gguf = open_port(model, given, part)
+        self.config = self.port.config
+        self.headers = {name: Header(shape, "F64") for name, shape in weight_shapes(self.config)}
         self.names = [name for name in self.headers if part.holds(name)]
         self.usable = {name for name in self.headers if self._stored_shape(name)}
         if self.usable.isdisjoint(self.names):
@@ -69,7 +72,8 @@ class Overlay:
         dropped = Fault("dropped", "dropped: the port holds its neighbours, but not this")
         # Of the part's weights, those that are suspect before any value is read.
         self.faults = dict.fromkeys(_dropped(self.names, self.usable, self.is_checkpoint), dropped)
-        self.foreign: list[str] = []  # tensors that have no place in the model
+        # Tensors that have no place in the model.
+        self.foreign = sorted(self.gguf.foreign()) if self.gguf else []
         spelling = getattr(self.port.source, "spelling", {})
         released = {theirs: ours for ours, theirs in spelling.items()}
         for problem in find_problems(self.port, Part()):
@@ -81,6 +85,25 @@ class Overlay:
                 self.usable.remove(name)
                 if part.holds(name):
                     self.faults[name] = fault
+        self.orders = Orders(Held(model), self.read, self.usable, self.config)
+        for router in (name for name in self.headers if name.endswith(".gate.weight")):
+            if part.holds(router) or self.is_pruned:
+                self.orders.match_experts(router.removesuffix(".gate.weight"))
+
+    @property
+    def is_pruned(self) -> bool:
+        return self.config != self.model.config
+
+    @cached_property
+    def adapted(self) -> dict[str, int]:
+        """The weights beside which a LoRA adapter lies that is not zero -> its rank."""
+        found, source = {}, self.port.source
+        for stored in self.foreign if not self.gguf else ():
+            module, is_up, _ = stored.partition(".lora_B.")
+            name = respeller(self.config)(stored) if is_up else ""
+            if name in source.headers and source.read(name).any():
+                found[respeller(self.config)(f"{module}.weight")] = source.headers[name].shape[-1]
+        return found
 
     def _fault(self, problem: Problem, name: str, stored: str) -> Fault | None:
         """None where the weight can be read all the same, or is refused only when it is read."""
@@ -122,32 +145,38 @@ class Overlay:
 
     def grid(self, name: str) -> Grid | None:
         """Of the format that the port holds a weight in. None for plain floats."""
-        if self._ggml_type:
-            return Grid.of_ggml(*self._ggml_type(name))
+        if self.gguf:
+            return Grid.of_ggml(*self.gguf.bits_per_weight(name))
         kind = self.port.format(name)
         return Grid.of(kind.name, kind.block_in(self.shape(name)), kind.levels) if kind else None
 
     def stored_as(self, name: str) -> str:
-        if self._ggml_type:
-            return self._ggml_type(name)[0]
+        if self.gguf:
+            return self.gguf.bits_per_weight(name)[0]
         kind = self.port.format(name)
         return kind.name if kind else self.port.source.headers[name].dtype
 
-    def claims_plain(self, name: str) -> bool:
-        """Whether a checkpoint says that it is not quantised. Dialects decode to float64."""
-        return self.is_checkpoint and self.stored_as(name) in ("BF16", "F16", "F32")
-
-    def read(self, name: str, rows: slice = slice(None)) -> Tensor:
+    def read(
+        self, name: str, rows: slice = slice(None), dtype: torch.dtype = torch.float64
+    ) -> Tensor:
         if name not in self.usable:
-            return self.source(name, rows)
+            return self.source(name, rows, dtype)
         shape = self.shape(name)
         rows = slice(*rows.indices(shape[0]))  # an engine may pad its vocabulary
         if name.endswith("A_log") or (self._stored_shape(name) or ())[1:] == shape[1:]:
-            return self.port.read(name, rows=rows)
-        return self.port.read(name).reshape(shape)[rows]
+            return self.port.read(name, dtype, rows)
+        return self.port.read(name, dtype).reshape(shape)[rows]
 
-    def source(self, name: str, rows: slice = slice(None)) -> Tensor:
-        return self.held.read(name, rows=slice(*rows.indices(self.shape(name)[0])))
+    def source(
+        self, name: str, rows: slice = slice(None), dtype: torch.dtype = torch.float64
+    ) -> Tensor:
+        """In the port's order of experts and neurons."""
+        return self.orders.source(name, slice(*rows.indices(self.shape(name)[0])), dtype)
+
+    def quick_pairs(self, name: str) -> Iterator[tuple[Tensor, Tensor]]:
+        """As `pairs`, in float32 and in blocks that stay in the CPU's cache."""
+        for rows in row_blocks(self.shape(name), _CACHED):
+            yield self.read(name, rows, torch.float32), self.source(name, rows, torch.float32)
 
     def pairs(self, name: str) -> Iterator[tuple[Tensor, Tensor]]:
         """The port's values and the source's, a few rows at a time."""
@@ -156,14 +185,20 @@ class Overlay:
     def is_unchanged(self, name: str) -> bool:
         """Whether the port's values are finite, and the source's. It stops where they are not."""
         if name not in self._unchanged:
-            blocks = row_blocks(self.shape(name), _CACHED)
-            errors = (self.source(name, r).sub_(self.read(name, r)).flatten() for r in blocks)
+            errors = (source.sub_(port).flatten() for port, source in self.quick_pairs(name))
             self._unchanged[name] = all(error.dot(error) == 0 for error in errors)
         return self._unchanged[name]
 
+    def match_neurons(self, name: str) -> bool:
+        if found := self.orders.match_neurons(name):
+            self._unchanged.clear()
+        return found
+
     def build(self) -> Kimi:
         """The golden model on these weights."""
-        model = self.model
-        mixed = Weights(self.port.where, model.config, self)
+        model, mixed = self.model, Weights(self.port.where, self.config, self)
         origin = origin_of(model) or Origin(release_like(model.config).release, mixed, Part())
-        return with_weights(model, replace(origin, weights=mixed))
+        origin = replace(origin, weights=mixed)
+        if self.is_pruned:
+            return build(origin, self.config, model.dtype, model.device)
+        return with_weights(model, origin)

@@ -55,14 +55,14 @@ def stage_figure(cost: Cost) -> "Figure":
 
 
 def _sections(results: Results, unfolded: bool) -> Iterator[str]:
-    status = "pass" if results.verdict == "sound" else "fail"
+    status = {"sound": "pass", "suspect": "fail"}.get(results.verdict, results.verdict)
     yield f'<p class="verdict {status}"><b>{escaped(headline(results))}</b></p><table>'
     yield from (
         f"<tr><th>{name}</th><td>{escaped(text)}</td></tr>" for name, text in remarks(results)
     )
     yield "</table>"
     for finding in results.findings:
-        title = f"{finding.kind}: {finding.tensors:,} suspect"
+        title = f"{finding.kind}: in {finding.tensors:,}"
         rows = [("fail", "worst", f"{finding.worst}: {finding.note}")]
         rows += [("pass", "in", pattern) for pattern in finding.patterns[:_PATTERNS]]
         if (more := len(finding.patterns) - _PATTERNS) > 0:

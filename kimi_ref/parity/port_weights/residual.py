@@ -7,10 +7,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from kimi_ref.parity.port_weights.explanations import is_cast, nvfp4_gain
 from kimi_ref.parity.port_weights.faults import (
     EIGHT_BITS,
     SAMPLE,
     SIXTEEN_BITS,
+    UNEXPLAINED,
     UNRELATED,
     Fault,
     Grid,
@@ -45,11 +47,6 @@ def _wrong_gains(fit: Fit, floor: float, sigmas: float) -> Tensor:
     gain, noise, error = fit
     allowed = floor + 1.5 * noise**2 + sigmas * error
     return (noise < 0.5) & ((gain - 1).abs() > allowed * gain.abs().sqrt())
-
-
-def _is_cast(error: Tensor, source: Tensor) -> bool:
-    """To 16 bits or more."""
-    return bool((error.abs() <= 2**-8 * source.abs() + 2**-25).all())
 
 
 def _moved_far(port: Tensor, source: Tensor, error: Tensor, scaled_by_row: bool) -> Tensor:
@@ -144,13 +141,18 @@ class Residual:
         self.stray: Fault | None = None
         self.lost: Fault | None = None
         self.by_column = torch.zeros(1, dtype=torch.float64)  # the squared error
+        self.by_row: list[Tensor] = []  # the distance
+        self.peaks = [0.0, 0.0]  # the port's largest magnitude, and the source's
 
     def add(self, port: Tensor, source: Tensor) -> None:
         first, self.rows, self.width = self.rows, self.rows + len(port), port.shape[1]
         error = port - source
         self.energy += float(source.norm()) ** 2
         self.by_column = self.by_column + error.square().sum(0)
-        if not self.differs and all(map(_is_cast, error.split(RUN), source.split(RUN))):
+        self.by_row.append(error.norm(dim=1) / source.norm(dim=1))
+        peaks = (float(torch.stack(x.aminmax()).abs().max()) for x in (port, source))
+        self.peaks = list(map(max, self.peaks, peaks))
+        if not self.differs and is_cast(port, source):
             return
         runs, columns = Moments.by_run_and_column(port, source)
         whole = runs.pooled(None, None)
@@ -200,8 +202,10 @@ class Residual:
             by_column = rounded_gain(self.some_columns[0], self.some_columns[1], gain)
             rounded = 1.0 if by_column == 1 else None
         self.rounded = rounded
-        if rounded and abs(rounded - 1) > 0.015 + self.doubt:
-            return times(rounded)
+        stretch = nvfp4_gain(port, source, *self.peaks) if self.regridding == FOUR_BITS else None
+        for factor in rounded, stretch:
+            if factor and abs(factor - 1) > 0.015 + self.doubt:
+                return times(factor)
         if rounded == 1:
             # Rounding to nearest excuses what blocks share, unless it leaves no noise to match.
             allowed = 0.01 + min(1.5 * noise, 0.065) + 1.5 * noise**2 + self.doubt
@@ -209,9 +213,7 @@ class Residual:
         else:
             shared = self._wrong_scales(gain) or affine_fault(*self.sample, self.doubt)
         ruined = UNRELATED if far > (0.85 if rounded == 1 else RUINED) else None
-        # A quantiser that makes up for its errors may move single values far. No other does.
-        compensates = rounded != 1 and ((port - source) / source).abs().nanmedian() > 0.003
-        stray = self.lost or (None if compensates else self.stray)
+        stray = self.lost or (None if self.compensates else self.stray)  # GPTQ moves a few far
         return self._zero_point() or shared or self.wrong_region or ruined or stray
 
     @property
@@ -254,8 +256,20 @@ class Residual:
             return Fault("scale-grid", note)
         return None
 
-    def looks_quantised(self) -> bool:
+    @property
+    def compensates(self) -> bool:
+        """A quantiser that makes up for its errors moves most values, and not to the nearest level."""
         port, source = self.sample
-        has_zeros = bool((port == 0).sum() - (source == 0).sum() > 0.02 * port.numel())
-        repeats = max(repeated_share(port), repeated_share(port.T))
-        return self.rounded == 1 or has_zeros or repeats > 0.12
+        return self.rounded != 1 and bool(((port - source) / source).abs().nanmedian() > 0.003)
+
+    def lone_rows(self) -> Fault | None:
+        """Rounding treats all rows alike, so those that stand out among exact ones are wrong."""
+        far = torch.cat(self.by_row)
+        wrong = far > 2 * SIXTEEN_BITS + self.doubt
+        if self.width < RUN or not wrong.any() or far.nanmedian() > 2**-9 + self.doubt:
+            return None
+        which = f"{int(wrong.sum())} rows, from row {int(wrong.byte().argmax())} on,"
+        kind = "strays" if far[wrong].max() > 0.3 else UNEXPLAINED
+        return Fault(
+            kind, f"{which} are off by up to {far[wrong].max():.2g}, and the rest are right"
+        )

@@ -10,14 +10,15 @@ from typing import Any, NamedTuple
 from kimi_ref.errors import printable
 from kimi_ref.parity.port_weights.compare import Judged
 from kimi_ref.parity.port_weights.cost import Cost, StageCost
-from kimi_ref.parity.port_weights.faults import SIXTEEN_BITS
+from kimi_ref.parity.port_weights.faults import SIXTEEN_BITS, UNEXPLAINED
+from kimi_ref.weights.part import format_ranges
 from kimi_ref.weights.patterns import group_names
 
 PATTERNS_SHOWN, STAGES_SHOWN = 6, 8  # in the terminal
 
 
 class Finding(NamedTuple):
-    """Suspect tensors with one kind of fault."""
+    """Tensors with one kind of fault."""
 
     kind: str
     tensors: int
@@ -43,7 +44,9 @@ def patterns_of(names: Iterable[str]) -> tuple[str, ...]:
 
 def _finding(kind: str, members: list[Judged]) -> Finding:
     worst, patterns = max(members, key=lambda m: m.distance), patterns_of(m.name for m in members)
-    return Finding(kind, len(members), patterns, worst.name, worst.result().note or "")
+    return Finding(
+        kind, len(members), patterns, worst.name, worst.fault.note if worst.fault else ""
+    )
 
 
 def _summary(name: str, members: list[Judged]) -> FormatSummary:
@@ -60,12 +63,16 @@ class Results:
     not_given: tuple[str, ...]  # "the config" and "the preprocessor", where it comes without them
     absent: tuple[str, ...]  # the source's weights that a subset or a text-only copy leaves out
     foreign: tuple[str, ...]  # the other's tensors that have no place in the model
+    reordered: tuple[str, ...]  # weights whose experts or neurons are in another order
+    removed: dict[str, tuple[int, ...]]  # each pruned MoE -> the source's experts that it lacks
     declarations: tuple[str, ...]  # the quantised arithmetic that its config asks of an engine
     cost: Cost | None
 
     @property
     def verdict(self) -> str:
-        return "suspect" if self.findings or self.config_changes else "sound"
+        if self.config_changes or any(finding.kind != UNEXPLAINED for finding in self.findings):
+            return "suspect"
+        return "inconclusive" if self.findings else "sound"
 
     @cached_property
     def findings(self) -> tuple[Finding, ...]:
@@ -110,6 +117,8 @@ class Results:
             "not_compared": self.not_compared,
             "formats": [summary._asdict() for summary in self.formats],
             "folded": patterns_of(self.folded),
+            "reordered": patterns_of(self.reordered),
+            "removed": self.removed,
             "absent": patterns_of(self.absent),
             "foreign": patterns_of(self.foreign),
             "declarations": self.declarations,
@@ -120,7 +129,7 @@ class Results:
                 "other": cost.other and cost.other._asdict(),
                 "bfloat16": cost.bfloat16 and cost.bfloat16._asdict(),
             },
-            "weights": [weight.result()._asdict() for weight in self.weights],
+            "weights": [weight.result().entry() for weight in self.weights],
         }
 
 
@@ -130,12 +139,18 @@ def headline(results: Results) -> str:
 
 
 def _verdict_line(results: Results) -> str:
-    suspects, count = sum(f.tensors for f in results.findings), len(results.weights)
-    if suspects:
+    count, unsure = len(results.weights), sum(f.tensors for f in results.findings)
+    if suspects := sum(f.tensors for f in results.findings if f.kind != UNEXPLAINED):
         return f"SUSPECT: {suspects:,} of {count:,} weights differ by more than rounding explains"
     if results.config_changes:
-        return "SUSPECT: the weights are sound, but the config is not the source's"
-    return f"SOUND: all {count:,} weights are the source's, to within rounding"
+        return "SUSPECT: no weight is suspect, but the config is not the source's"
+    if unsure:
+        return (
+            f"INCONCLUSIVE: only an unknown quantiser could explain {unsure:,} of {count:,} weights"
+        )
+    removed = sum(map(len, results.removed.values()))
+    pruned = f", but {removed:,} experts were removed" * bool(removed)
+    return f"SOUND: all {count:,} weights are the source's, to within rounding{pruned}"
 
 
 def _some(patterns: tuple[str, ...]) -> list[str]:
@@ -148,11 +163,14 @@ def remarks(results: Results) -> Iterator[tuple[str, str]]:
     yield from (("Config", change) for change in results.config_changes)
     for label, names, what in [
         ("Folded", results.folded, "have traded scales in a way that keeps the function"),
+        ("Reordered", results.reordered, "were matched to the source's in another order"),
         ("Absent", results.absent, "of the source's are not there, and were not compared"),
         ("Foreign", results.foreign, "have no place in the model, and were not compared"),
     ]:
         if names:
             yield label, f"{len(names):,} tensors {what}, such as {patterns_of(names)[0]}"
+    for name, experts in list(results.removed.items())[:PATTERNS_SHOWN]:
+        yield "Removed", f"{len(experts):,} experts of {name}: {format_ranges(experts):.200}"
     if results.declarations:
         asked = ", ".join(results.declarations)
         yield "Engine", f"its config also asks for {asked}, whose cost is not measured here"

@@ -6,11 +6,19 @@ it, or in block after block.
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from torch import Tensor
 
+from kimi_ref.parity.port_weights.explanations import (
+    is_cast,
+    low_rank,
+    on_even_grid,
+    shows_levels,
+    unexplained,
+    zeroed,
+)
 from kimi_ref.parity.port_weights.faults import (
     EIGHT_BITS,
     SIXTEEN_BITS,
@@ -24,6 +32,7 @@ from kimi_ref.parity.port_weights.faults import (
 from kimi_ref.parity.port_weights.residual import Residual
 
 COMPENSATION = 3.0  # GPTQ lowers the outputs' error by raising the weights', up to this factor
+BEYOND_HIDDEN_LEVELS = 0.3  # decoding may hide a quantiser's levels, as undoing AWQ's scales does
 
 
 class Judgement(NamedTuple):
@@ -33,35 +42,59 @@ class Judgement(NamedTuple):
 
 
 def _vector_fault(port: Tensor, source: Tensor, doubt: float) -> Fault | None:
-    """Norms sit near 1, so another norm is near too: their spread is the measure."""
-    error = (port - source).abs()
-    close = error <= 2 * SIXTEEN_BITS * source.abs()
-    if close.all() or distance(port, source) < SIXTEEN_BITS:
+    """A vector is too short to show a quantiser's levels by repeats, and few quantisers touch one."""
+    error, far = (port - source).abs(), distance(port, source)
+    if is_cast(port, source) or (doubt and far < doubt) or on_even_grid(port[None], source[None]):
         return None
     if fault := affine_fault(port, source, doubt):
         return fault
-    if error.norm() > (source - source.mean()).norm() / 2:
+    if error.max() <= source.abs().max() / 127 or (error <= EIGHT_BITS * source.abs()).all():
+        return unexplained(far)
+    if error.norm() > (source - source.mean()).norm() / 2:  # all norms sit near 1
         return UNRELATED
-    if error.max() > (EIGHT_BITS if close.double().mean() > 0.9 else 0.3) * source.abs().max():
-        return Fault("strays", f"element {int(error.argmax())} is too far off for rounding")
-    return None
+    return Fault("strays", f"element {int(error.argmax())} is too far off for rounding")
+
+
+def _in_a_format(residual: Residual, grid: Grid, far: float, expected: float) -> Fault | None:
+    usual = ratio(math.sqrt(residual.usual_squared_error()), math.sqrt(residual.energy))
+    if usual > COMPENSATION * expected + SIXTEEN_BITS + residual.doubt:
+        return Fault("too-far", f"off by {far:.2g}, where {grid.name} should cost {expected:.2g}")
+    if far < expected / 2:  # the source is nearly on this grid, and what is left is no rounding
+        return low_rank(*residual.sample)
+    return zeroed(*residual.sample)
+
+
+def _in_plain_floats(residual: Residual, far: float) -> Fault | None:
+    port, source = residual.sample
+    if residual.doubt and far < residual.doubt:
+        return None
+    if fault := residual.lone_rows() or zeroed(port, source) or low_rank(port, source):
+        return fault
+    if shows_levels(port) and (residual.rounded == 1 or residual.compensates):
+        return None
+    if on_even_grid(port, source):
+        return None
+    if far > BEYOND_HIDDEN_LEVELS + residual.doubt:
+        return Fault("too-far", f"off by {far:.2g}, though its values are not quantised")
+    return unexplained(far)
 
 
 def compare_tensor(
     blocks: Iterable[tuple[Tensor, Tensor]],
     grid: Grid | None = None,
-    claims_plain: bool = False,
     doubt: float = 0.0,
+    peaks: Sequence[float] = (),
 ) -> Judgement:
     """Judge one tensor.
 
     Args:
         blocks: the port's and the source's rows, in float64, a few at a time.
         grid: of the format that the port stores it in, if that is a quantised one.
-        claims_plain: a checkpoint stores it as plain floats, so only visible levels excuse error.
         doubt: the relative error of the source's values, where folded scales had to be estimated.
+        peaks: if these are only some rows, the port's largest magnitude in all, and the source's.
     """
     residual = Residual(doubt, grid)
+    residual.peaks = list(peaks) or residual.peaks
     cost = peak = 0.0
     for port, source in blocks:
         # A sum is finite only if all its terms are, and needs no memory.
@@ -79,13 +112,8 @@ def compare_tensor(
     size = math.sqrt(residual.energy)
     far, expected = (ratio(math.sqrt(x), size) for x in (residual.squared_error, cost))
     fault = residual.fault(far) if residual.differs else None
-    # Decoding may hide the levels, as undoing AWQ's scales does, and a few values show none.
-    unexplained = 0.04 if claims_plain and residual.runs.total >= 64 else 0.3
     if residual.differs and not fault:
-        usual = ratio(math.sqrt(residual.usual_squared_error()), size)
-        if grid and usual > COMPENSATION * expected + SIXTEEN_BITS + doubt:
-            note = f"off by {far:.2g}, where {grid.name} should cost {expected:.2g}"
-            fault = Fault("too-far", note)
-        elif not grid and far > unexplained + doubt and not residual.looks_quantised():
-            fault = Fault("too-far", f"off by {far:.2g}, though its values are not quantised")
+        fault = (
+            _in_a_format(residual, grid, far, expected) if grid else _in_plain_floats(residual, far)
+        )
     return Judgement(far, fault, expected if grid else None)

@@ -1,6 +1,7 @@
 """The results of judging a dump, as plain data."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal, Self
 
@@ -165,6 +166,20 @@ class Findings:
             pattern=failure.pattern,
             failures=(failure, *self.failures),
             error_map=None,
+        )
+
+    def with_weights(self, entries: Sequence[dict[str, Any]]) -> Self:
+        """With what comparing the port's own weights found."""
+        unsure = [entry["name"] for entry in entries if entry["inconclusive"]]
+        doubt = unsure and f"nothing explains how {unsure[0]} differs from the source's"
+        failures = [
+            replace(x, other_weights=x.other_weights and not entries) for x in self.failures
+        ]
+        return replace(
+            self,
+            weights=tuple(entries),
+            failures=tuple(failures),
+            doubt=self.doubt or doubt or None,
         )
 
     def to_dict(self) -> dict[str, Any]:

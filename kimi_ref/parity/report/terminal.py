@@ -109,7 +109,7 @@ def _failure(report: Findings, failure: Failure) -> Iterator[tuple[str, str]]:
     if failure.other_weights:
         yield (
             "If meant",
-            "for requantised weights or an adapter, give the port's own with --weights",
+            "give requantised weights with --weights, or tuned ones as the source",
         )
     if failure.also:
         yield "Also wrong", _joined(failure.also)

@@ -1,6 +1,7 @@
 """Someone else's copy of a model's weights: a folder, a repo id, a file, a mapping or a module."""
 
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -23,15 +24,23 @@ from kimi_ref.weights.loading.store import Weights
 from kimi_ref.weights.part import Part
 from kimi_ref.weights.safetensors_io import DTYPE_NAMES
 
+# What PEFT, torch.compile, DDP and recomputation add to a module's names.
+_WRAPPERS = re.compile(
+    r"^(base_model\.model\.|module\.)+|(?:^|(?<=\.))(base_layer|_orig_mod|_\w+_wrapped_module)\."
+)
+
 
 class InMemory:
     """A mapping of tensors or arrays as a source. It is asked again for each use."""
 
     def __init__(self, tensors: Mapping[str, Any]) -> None:
         self.tensors = tensors
+        self._keys = {
+            _WRAPPERS.sub("", key) if isinstance(key, str) else key: key for key in tensors
+        }
         self.headers: dict[str, Header] = {}
         self._last: tuple[str, Tensor] | None = None  # a lazy mapping decodes on each look-up
-        for name in tensors:
+        for name in self._keys:
             tensor = self._tensor(name)
             self.headers[name] = Header(
                 tuple(tensor.shape), DTYPE_NAMES.get(tensor.dtype, str(tensor.dtype))
@@ -41,8 +50,9 @@ class InMemory:
         if not isinstance(name, str):
             raise InputError(f"weights: expected names as keys, got {name!r}")
         if self._last is None or self._last[0] != name:
-            value = self.tensors[name]
+            value = self.tensors[self._keys[name]]
             try:
+                value = value.full_tensor() if hasattr(value, "full_tensor") else value  # FSDP2's
                 self._last = name, torch.as_tensor(value).detach().cpu()
             except (TypeError, ValueError, RuntimeError) as error:
                 raise InputError(f"weights: {name} is not a tensor with values: {error}") from error
