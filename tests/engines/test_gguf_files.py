@@ -10,6 +10,7 @@ from kimi_ref.backends import Shape, check
 from kimi_ref.backends.llamacpp import LlamaCpp, write_gguf
 from kimi_ref.cli import main
 from tests.export.small import assert_passes, needs, small_model
+from tests.weights.edits import rewrite
 
 pytestmark = [pytest.mark.parity, pytest.mark.slow]
 
@@ -26,26 +27,6 @@ def installed():
 def k31(tmp_path):
     write_gguf(model := small_model("kimi-k3.1"), tmp_path / "gguf")
     return model, tmp_path / "gguf"
-
-
-def rewrite(path, change=lambda tensors: None, metadata=None, **splitting):
-    """Save a float32 file again, with its tensors changed in place."""
-    import gguf
-
-    reader = gguf.GGUFReader(path)
-    tensors = {tensor.name: np.array(tensor.data) for tensor in reader.tensors}
-    change(tensors)
-    writer = gguf.GGUFWriter(path, reader.fields["general.architecture"].contents(), **splitting)
-    for key, field in reader.fields.items():
-        if not key.startswith(("GGUF.", "general.architecture")):
-            writer.add_key_value(key, (metadata or {}).get(key, field.contents()), *field.types)
-    for name, tensor in tensors.items():
-        writer.add_tensor(name, tensor)
-    path.unlink()
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
 
 
 def judge(model, path, shape=BOTH):

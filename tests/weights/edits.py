@@ -4,6 +4,7 @@ import hashlib
 import json
 from contextlib import contextmanager
 
+import numpy as np
 import torch
 from safetensors.torch import load_file, save_file
 
@@ -59,3 +60,26 @@ def digest(values):
     """Of a tensor's values, bit for bit but for the sign of zero."""
     exact = (values.detach().double() + 0.0).contiguous()
     return hashlib.sha256(exact.numpy().tobytes()).hexdigest()[:16]
+
+
+def rewrite(path, change=lambda tensors: None, metadata=None, **splitting):
+    """Save a float32 GGUF file again, with its tensors changed in place and some keys set."""
+    import gguf
+
+    reader = gguf.GGUFReader(path)
+    tensors = {tensor.name: np.array(tensor.data) for tensor in reader.tensors}
+    change(tensors)
+    writer = gguf.GGUFWriter(path, reader.fields["general.architecture"].contents(), **splitting)
+    keys = {key: field.contents() for key, field in reader.fields.items()} | (metadata or {})
+    for key, value in keys.items():
+        if value is not ABSENT and not key.startswith(("GGUF.", "general.architecture")):
+            field = reader.fields.get(key)
+            types = field.types if field else [gguf.GGUFValueType.get_type(value)]
+            writer.add_key_value(key, value, *types)
+    for name, tensor in tensors.items():
+        writer.add_tensor(name, tensor)
+    path.unlink()
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()

@@ -234,7 +234,7 @@ def test_the_command_groups_its_findings_and_keeps_to_a_part(written, copy, caps
     assert status == 1 and len(json.loads(text)["cost"]["stages"]) == 2
 
 
-def test_a_changed_config_or_an_unquantised_drift_is_suspect(written, copy, capsys):
+def test_a_changed_config_or_an_unquantised_drift_is_not_sound(written, copy, capsys):
     edit_json(copy / "config.json", {"rope_theta": 10000.0})
     status, text = run(capsys, written, copy)
     assert status == 1 and "theta is 10000.0, but the source's is 50000.0" in text
@@ -243,7 +243,7 @@ def test_a_changed_config_or_an_unquantised_drift_is_suspect(written, copy, caps
         head = tensors["lm_head.weight"]
         head += 0.1 * head.std() * torch.randn(head.shape, generator=torch.manual_seed(0))
     status, text = run(capsys, written, copy)
-    assert status == 1 and "its values are not quantised" in text
+    assert status == 3 and text.startswith("INCONCLUSIVE") and "lm_head.weight" in text
 
 
 def test_the_page_draws_the_stages_and_escapes_what_a_file_names(written, tmp_path, capsys):

@@ -40,6 +40,10 @@ def on_even_grid(port: Tensor, source: Tensor) -> bool:
     This needs no repeated value, so it recognises the levels of a short row too.
     """
     largest = port.abs().amax(1, keepdim=True).clamp(min=1e-300)
+    if (
+        (source.abs().amax(1, keepdim=True) - largest).abs() > SIXTEEN_BITS * largest + 1e-300
+    ).any():
+        return False
     for top in (2**bits - 1 for bits in range(1, 8)):
         codes, exact = port * top / largest, source * top / largest
         if (codes - codes.round()).abs().max() < 0.05 and (codes - exact).abs().max() < 0.55:
@@ -71,17 +75,10 @@ def low_rank(port: Tensor, source: Tensor) -> Fault | None:
     if error.any(0).sum() < error.shape[1] / 2 or error.any(1).sum() < len(error) / 2:
         return None
     energies = torch.linalg.svdvals(error.float()).square()
-    rank = int((energies.cumsum(0) < 0.85 * energies.sum()).sum()) + 1
-    if rank > len(energies) / 4:
+    if energies[: len(energies) // 4].sum() < 0.85 * energies.sum():
         return None
-    rank = (
-        int(
-            (energies[: len(energies) // 2] / energies[1 : len(energies) // 2 + 1])
-            .nan_to_num(0)
-            .argmax()
-        )
-        + 1
-    )
+    drops = (energies[:-1] / energies[1:]).nan_to_num(0)[: len(energies) // 2]
+    rank = int(drops.argmax()) + 1
     note = f"differs by a matrix of rank about {rank}, as when a LoRA is merged, or its merge lost"
     return Fault("low-rank", note)
 

@@ -33,7 +33,7 @@ def _units(rows: Tensor) -> Tensor:
 
 
 def _matched(port: Tensor, source: Tensor) -> Tensor | None:
-    """For each of the port's rows, the source's that it is; None if some row has none of its own."""
+    """For each of the port's rows, the source's that it is; None unless each has its own."""
     port, source, order = _units(port), _units(source), torch.arange(len(port))
     in_place = (port * source[: len(port)]).sum(1)
     for rows in (in_place < 0.9999).nonzero()[:, 0].split(1024):

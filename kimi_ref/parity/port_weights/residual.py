@@ -258,7 +258,7 @@ class Residual:
 
     @property
     def compensates(self) -> bool:
-        """A quantiser that makes up for its errors moves most values, and not to the nearest level."""
+        """A quantiser that makes up for its errors moves most values, not all to the nearest."""
         port, source = self.sample
         return self.rounded != 1 and bool(((port - source) / source).abs().nanmedian() > 0.003)
 

@@ -1,4 +1,4 @@
-"""A cheap test of every value, after which a large matrix needs the dear ones on a few rows only."""
+"""A cheap test of every value, after which a large matrix needs the dear ones on a few rows."""
 
 from collections.abc import Iterable
 

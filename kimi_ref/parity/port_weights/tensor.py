@@ -42,7 +42,7 @@ class Judgement(NamedTuple):
 
 
 def _vector_fault(port: Tensor, source: Tensor, doubt: float) -> Fault | None:
-    """A vector is too short to show a quantiser's levels by repeats, and few quantisers touch one."""
+    """A vector is too short to show a quantiser's levels by repeats."""
     error, far = (port - source).abs(), distance(port, source)
     if is_cast(port, source) or (doubt and far < doubt) or on_even_grid(port[None], source[None]):
         return None

@@ -1,7 +1,7 @@
 """What a checkpoint's configs say of its quantisation, in each maker's words.
 
-A scheme with no decoder, or a key that is not known, is only noted here. It is refused when a weight
-that it may describe is read.
+A scheme with no decoder, or a key that is not known, is only noted here. It is refused when a
+weight that it may describe is read.
 """
 
 import re

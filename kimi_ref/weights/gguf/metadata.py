@@ -23,6 +23,7 @@ _DEFAULTS = {
     "expert_group_used_count": 1,
 }
 _OF_DEEPSEEK2 = {
+    "attention.q_lora_rank": 0,
     "expert_gating_func": _SOFTMAX,
     "attention.temperature_scale": 0.0,
     "rope.freq_base": 1e4,
@@ -130,7 +131,8 @@ def tower_metadata(config: Config) -> dict[str, Any]:
 def _in_effect(keys: Keys, architecture: str) -> dict[str, Any]:
     """As llama.cpp takes them, with one spelling for settings that have the same effect."""
     values = {**_DEFAULTS, **_BY_ARCHITECTURE[architecture]}
-    values |= {"rope.scaling.factor": x for x in [keys.get("rope.scale_linear")] if x}
+    if factor := keys.get("rope.scale_linear"):  # an older name
+        values["rope.scaling.factor"] = factor
     zero_is_absent = ("expert_weights_scale", "expert_gating_func", "rope.scaling.factor")
     values |= {key: x for key, x in keys.items() if x or key not in zero_is_absent}
     if values["expert_group_count"] in (0, 1, values["expert_group_used_count"]):
