@@ -1,6 +1,6 @@
 """`compare` on full-width K3's layer 3, beside only reading and decoding both sides' weights.
 
-One conversion keeps every value. The other holds a few experts, rounded again to INT4.
+One conversion keeps every value. The other holds a few experts, rounded again to 4 bits.
 """
 
 import argparse
@@ -31,32 +31,32 @@ def decode(names: list[str], *sides: Weights) -> None:
 
 
 def passing(model: Any, other: Any) -> None:
-    if (comparison := kimi_ref.compare(model, other)).verdict == "fail":
+    if (comparison := kimi_ref.compare(model, other)).verdict != "sound":
         raise SystemExit(f"an honest conversion failed:\n{comparison}")
 
 
-def in_int4(source: Weights, names: list[str]) -> dict[str, Any]:
+def requantised(source: Weights, names: list[str], kind: str) -> dict[str, Any]:
     return {
         name.removesuffix("weight") + part: value
         for name in names
-        for part, value in FORMATS["int4"].encode(source.read(name)).items()
+        for part, value in FORMATS[kind].encode(source.read(name)).items()
     }
 
 
-def beside_decoding(folder: Path, rounded: bool) -> None:
+def beside_decoding(folder: Path, kind: str | None) -> None:
     model = kimi_ref.load(folder, layers=[LAYER])
     part = Part.of(model.config, [LAYER], None)
     source, other = open_foreign(folder, model.config, part)[0], folder
     names = [n for n, shape in weight_shapes(model.config) if part.holds(n) and len(shape) == 2]
-    if rounded:
-        names = [name for name in names if ".experts." in name][:6]
-        other = in_int4(source, names)
+    if kind:
+        names = [name for name in names if ".experts." in name][:12]
+        other = requantised(source, names, kind)
     port = open_foreign(other, model.config, part)[0]
     runs = {"decode": partial(decode, names, source, port), "all": partial(passing, model, other)}
     times = race(runs, rounds=2)
     show("reading and decoding both", f"{times['decode']:.2f} s")
     show("compare", f"{times['all']:.2f} s", f"{times['all'] / times['decode']:.1f}x")
-    if rounded:
+    if kind:
         show_profile("compare", runs["all"], most=10)
 
 
@@ -67,9 +67,9 @@ def main() -> None:
     heading(f"One layer of K3 with {preset.config.text.moe.experts} experts")
     with TemporaryDirectory() as scratch:
         write_checkpoint(kimi_ref.load(preset, layers=[LAYER]), folder := Path(scratch) / "layer")
-        for label, rounded in {"the same values": False, "experts in INT4": True}.items():
-            print(label, flush=True)
-            peak = in_fresh_process(beside_decoding, folder, rounded).peak
+        for kind in None, "int4", "nvfp4":
+            print(f"experts in {kind.upper()}" if kind else "the same values", flush=True)
+            peak = in_fresh_process(beside_decoding, folder, kind).peak
             show("peak memory", f"{peak / GB:.2f} GB")
 
 

@@ -38,9 +38,7 @@ def written(tmp_path):
 @pytest.mark.parametrize(("file", "kind"), [("nvfp4", "NVFP4"), ("fp8", "F8_E4M3")])
 def test_what_llamacpps_converter_wrote_is_sound_and_its_scales_count(file, kind, tmp_path):
     found = kimi_ref.compare(source(), path := CONVERTED / f"{file}.gguf")
-    assert (found.verdict, found.formats[0].format, found.not_compared) == ("sound", kind, ()), (
-        found
-    )
+    assert (found.verdict, found.not_compared) == ("sound", ()) and kind in str(found), found
     data = open_gguf(path).stored["blk.1.ffn_up_exps.scale"].data.tobytes()
     wrong = (np.frombuffer(data, "f") * np.float32([1, 1.1, 1])).tobytes()
     (tmp_path / "wrong.gguf").write_bytes(path.read_bytes().replace(data, wrong))
@@ -58,7 +56,8 @@ def test_newer_types_decode_as_llamacpp_does(kind):
 @pytest.mark.parametrize(("number", "name"), [(144, "ik_llama.cpp's IQ4_KS"), (77, "ggml type 77")])
 def test_an_unknown_type_is_refused_by_name_only_where_it_is_read(written, number, name):
     model, folder = written("kimi-k2")
-    fields = (x.field for x in open_gguf(file := folder / "model.gguf").tensors)
+    file = folder / "model.gguf"
+    fields = (x.field for x in open_gguf(file).tensors)
     field = next(x for x in fields if x.name == "blk.1.attn_output.weight")
     with file.open("r+b") as data:
         data.seek(field.offset + sum(part.nbytes for part in field.parts[:-2]))

@@ -51,13 +51,12 @@ def verdict(model, folder):
 
 @pytest.mark.thorough
 @pytest.mark.parametrize("release", RELEASES)
-def test_a_config_is_sound_only_if_it_computes_the_same(release, tmp_path, monkeypatch):
+def test_a_config_is_sound_only_if_it_computes_the_same(release, tmp_path):
     kimi_ref.write_checkpoint(small_model(release), tmp_path / "source")
     kimi_ref.write_checkpoint(
         model := kimi_ref.load(tmp_path / "source"), folder := tmp_path / "copy"
     )
     document, expected = json.loads((folder / "config.json").read_text()), outputs(folder)
-    monkeypatch.setattr("kimi_ref.parity.port_weights.conversion.judge_weights", lambda _: ())
     verdicts = set()
     for key, value in leaves(document):
         for new in ABSENT, other_value(value):

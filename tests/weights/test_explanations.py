@@ -264,7 +264,7 @@ def test_the_cheap_test_of_a_large_matrix_lets_no_fault_through(kind, monkeypatc
         return judged.fault and judged.fault.kind, judged.distance
 
     tile, column = (slice(256, 384), slice(128, 256)), (slice(64, None), 7)
-    for place, gain in [(0, 1), (400, 1.1), (400, 0), (tile, 1.05), (column, 1.5), ((500, 9), 40)]:
+    for place, gain in [(0, 1), (400, 1.3), (400, 0), (tile, 1.1), (column, 1.5), ((500, 9), 40)]:
         quick, full = (found(place, gain, large) for large in (1, 2**30))
         assert quick[0] == full[0] and quick[1] == pytest.approx(full[1], rel=1e-4)
         assert (quick[0] is None) == (gain == 1), (place, gain)

@@ -18,7 +18,7 @@ from kimi_ref.config import Config
 from kimi_ref.parity.port_weights.faults import SIXTEEN_BITS, distance
 from kimi_ref.parity.port_weights.gains import Moments
 from kimi_ref.parity.port_weights.overlay import Overlay
-from kimi_ref.parity.port_weights.residual import RUINED
+from kimi_ref.parity.port_weights.residual import RUINED, regridding
 from kimi_ref.weights.names import expert_name
 
 _ASKED = 8  # readers that are asked whether they follow a fold
@@ -141,6 +141,12 @@ def _beyond_chance(port: Tensor, source: Tensor, factors: Tensor) -> bool:
     return bool(chance < 0.2)
 
 
+def _varies_with(port: Tensor, source: Tensor, factors: Tensor) -> bool:
+    """Whether a reader's factors go up and down from column to column as these do."""
+    steps = _slopes(port.T, source.T).diff(), factors.diff()
+    return bool(torch.cosine_similarity(*steps, dim=0) > 0.5)
+
+
 class Folds:
     """The folds in a port's weights, each looked for when one of its weights is first read."""
 
@@ -191,9 +197,14 @@ class Folds:
         factors = torch.cat([_slopes(*pair) for pair in pairs()])[link.rows]
         if (factors - 1).abs().max() < SIXTEEN_BITS:
             return None
+        # Rounding a source of few levels again stretches whole blocks, in any two weights alike.
+        stretch = 0 if is_norm else regridding(overlay.source(link.maker, _FEW_ROWS))
+        may_be_stretched = (factors - 1).abs().max() < stretch
         for reader in link.readers[:_ASKED]:
             port, source = overlay.read(reader, _ROWS), overlay.source(reader, _ROWS)
             undone = 1 / factors.repeat(port.shape[1] // len(factors))
+            if may_be_stretched and not _varies_with(port, source, undone):
+                continue
             if _follows(port, source, source * undone) and _beyond_chance(port, source, undone):
                 break
         else:

@@ -11,6 +11,11 @@ _SLACK = 1.15  # quantisers differ in where they put the top level, and round th
 _SIGMAS, _TILE = 6.0, 128
 
 
+def _largest(sizes: Tensor, group: int) -> Tensor:
+    """Of each group. Floats that are not negative sort as their bits do, which is faster."""
+    return sizes.view(torch.int32).view(-1, group).amax(1).view(torch.float32)
+
+
 def _is_even(along: Tensor, energy: Tensor, spread: Tensor) -> bool:
     """Whether each region's gain is that of the whole, to within the gain's standard error.
 
@@ -28,7 +33,7 @@ def nearest_rounding(
     its own. None says only that the dear tests are needed.
 
     Args:
-        blocks: the port's and the source's rows, which are overwritten.
+        blocks: the port's and the source's rows in float32, which are overwritten.
         peaks: gets the largest magnitude of the port's, then of the source's.
     """
     group, squared_error, by_group, by_column = grid.block[1], 0.0, [], torch.zeros(())
@@ -41,7 +46,7 @@ def nearest_rounding(
         error, ones = port.sub_(source), torch.ones(group)
         squared_error += float(error.flatten().dot(error.flatten()))
         along = error * source
-        worst, largest = (x.abs_().view(-1, group).amax(1) for x in (error, source))
+        worst, largest = (_largest(x.abs_(), group) for x in (error, source))
         if not (worst <= _SLACK * grid.widest / 2 * largest).all():
             return None
         peaks[:] = map(max, peaks or (0.0, 0.0), (peak, float(largest.max())))
