@@ -117,3 +117,11 @@ def test_the_equations_hold_no_checks_and_no_branches_for_export():
 def test_importing_the_package_does_not_import_torch():
     script = "import sys, kimi_ref; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", script], cwd=PACKAGE.parent).returncode == 0
+
+
+def test_the_top_of_the_repository_has_what_users_look_for_and_one_manifest():
+    root = Path(__file__).parents[2]
+    wanted = "pyproject.toml kimi_ref tests notebooks weights_manifest.json README.md CHANGELOG.md"
+    assert [name for name in wanted.split() if not (root / name).exists()] == []
+    assert not (root / "weights_manifest.json").is_symlink()
+    assert (root / "kimi_ref/weights_manifest.json").samefile(root / "weights_manifest.json")

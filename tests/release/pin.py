@@ -1,4 +1,4 @@
-"""`python -m tests.release.pin` writes the folder that pins the checked-out release."""
+"""`python -m tests.release.pin FOLDER [PART...]` pins the release that Python imports."""
 
 import argparse
 import contextlib
@@ -9,6 +9,7 @@ import pkgutil
 import re
 import shlex
 import shutil
+import sys
 import sysconfig
 import zipfile
 from dataclasses import is_dataclass, replace
@@ -20,11 +21,13 @@ from unittest import mock
 import numpy as np
 import torch
 from PIL import Image
+from safetensors.torch import load_file
 
 import kimi_ref
 from kimi_ref.backends import Shape, backend_names, get_backend
 from kimi_ref.cli import main
 from kimi_ref.export import export
+from kimi_ref.parity.dumps.raw import write_raw
 from kimi_ref.parity.mistakes import MISTAKES, plant
 from kimi_ref.presets import PRESETS, RELEASES, get_preset
 from kimi_ref.testing import MECHANISM_NAMES, choices, golden
@@ -42,6 +45,8 @@ COMMANDS = {
     "inspect": "MISSING",
     "export": "MISSING --format pt2 --out MISSING",
     "check": "MISSING MISSING",
+    "kit": "MISSING MISSING",
+    "compare": "MISSING MISSING",
 }
 SETTINGS = {
     "latent_eps": 0.25,
@@ -70,10 +75,11 @@ def write(path, document):
 
 
 def public_paths():
-    """Every `__all__`, and what the manual and the notebooks import or spell out."""
+    """What the manual and the notebooks import or spell out."""
     found = pkgutil.walk_packages(kimi_ref.__path__, "kimi_ref.")
     modules = {"kimi_ref", *(module.name for module in found)} - {"kimi_ref.__main__"}
-    paths = {f"{m}:{name}" for m in modules for name in getattr(import_module(m), "__all__", ())}
+    listed = ("kimi_ref", "kimi_ref.presets", "kimi_ref.config")  # the manual says "all of these"
+    paths = {f"{m}:{name}" for m in listed for name in getattr(import_module(m), "__all__", ())}
     texts = [page.read_text() for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]]
     for notebook in ROOT.glob("notebooks/*.ipynb"):
         texts += ["".join(cell["source"]) for cell in pins.read(notebook)["cells"]]
@@ -83,9 +89,9 @@ def public_paths():
     for module, name in re.findall(r"\b(kimi_ref(?:\.\w+)*)\.(\w+)", text):
         if module in modules and f"{module}.{name}" not in modules:
             paths.add(f"{module}:{name}")
-    for module, names in re.findall(r"^\| `([\w.]+)` \| (.*) \|$", text, re.M):
-        if f"kimi_ref.{module}" in modules and "." in module:
-            paths |= {f"kimi_ref.{module}:{name}" for name in re.findall(r"`(\w+)`", names)}
+    for module, names in re.findall(r"^\| `([\w.]+)` \| ([^|]*) \|", text, re.M):
+        if "." in module and (module := f"kimi_ref.{module.removeprefix('kimi_ref.')}") in modules:
+            paths |= {f"{module}:{name}" for name in re.findall(r"`([a-zA-Z]\w*)`", names)}
     return sorted(paths)
 
 
@@ -105,7 +111,7 @@ def api():
             entry["dataclass"] = is_dataclass(value)
             for name in entry["attributes"]:
                 member, method = getattr(value, name, None), f"{path}.{name}"
-                if inspect.isroutine(member) and method not in NAME_ONLY:
+                if inspect.isroutine(member) and callable(member) and method not in NAME_ONLY:
                     table[method] = {"parameters": pins.parameters(member)}
     return table
 
@@ -119,6 +125,7 @@ def flags(name):
         main([name, "--help"])
     for action in helped.call_args.args[0]._actions:
         value = {None: "1" if action.type is int else "MISSING", 0: "", "+": "MISSING MISSING"}
+        value["*"] = value["+"]
         for flag in set(action.option_strings) - {"-h", "--help"}:
             for choice in action.choices or [value[action.nargs]]:
                 yield f"{flag} {choice}".strip()
@@ -165,8 +172,11 @@ def taps(preset):
 
 
 def presets(scratch):
-    table = {}
-    for name in [*PRESETS, "kimi-k2.6", "kimi-k2.7", "kimi-k2.6-tiny", "kimi-k2.7-tiny"]:
+    """Those that no earlier release has pinned."""
+    table, files = {}, [folder / "presets.json" for folder in pins.PINNED]
+    known = {name for file in files if file.exists() for name in pins.read(file)}
+    names = [*PRESETS, "kimi-k2.6", "kimi-k2.7", "kimi-k2.6-tiny", "kimi-k2.7-tiny"]
+    for name in (name for name in names if name not in known):
         table[name] = entry = {"preset": pins.plain(get_preset(name))}
         if name in RELEASES:
             entry["rows"] = pins.sampled_weights(name)
@@ -373,23 +383,69 @@ def reports(commands):
     return table
 
 
-def pin(folder):
+def kit():
+    """With a raw dump of a batch, one that borrows its probe's inputs, and traces of traffic.
+
+    Only some probes keep their golden results, which are most of its size.
+    """
+    write_checkpoint(small("kimi-k3.1"), "scratch/source")
+    pins.command("kit", "scratch/source", root := Path("scratch/kit"))
+    port = kimi_ref.load(root / "checkpoint", torch.bfloat16)
+
+    def run(probe, model=port):
+        return kimi_ref.trace(model, **load_file(root / f"probes/{probe}/inputs.safetensors"))
+
+    write_raw(run("left-padding"), root / "dumps/raw")
+    write_raw(
+        {n: x for n, x in run("image").items() if "." in n or n == "logits"}, root / "dumps/image"
+    )
+    write_raw(run("decode", plant(port, "conv-history-lost")), root / "dumps/decode")
+    traffic = {
+        "input_ids": torch.tensor([[5, 17, 2, 7, 30, 11, 9, 8, 4, 6]]),
+        "previous_rows": torch.tensor([-1, 0, 1, 2, 3, 4, 2, 6, 4, 7]),
+        "request_ids": torch.tensor([0, 0, 0, 0, 0, 0, 1, 1, 0, 1]),
+        "step_lengths": torch.tensor([4, 4, 2]),
+    }
+    kimi_ref.save_trace(kimi_ref.trace(port, **traffic), root / "dumps/traffic.safetensors")
+    for golden_results in root.glob("probes/*/golden"):
+        if golden_results.parent.name not in ("one-token", "image"):
+            shutil.rmtree(golden_results)
+    with zipfile.ZipFile("kit.zip", "w") as archive:
+        for path in sorted(filter(Path.is_file, root.rglob("*"))):
+            name = zipfile.ZipInfo(path.relative_to(root).as_posix())
+            archive.writestr(name, path.read_bytes(), zipfile.ZIP_LZMA)
+    with contextlib.chdir(root):
+        commands = {
+            n: f"diff checkpoint dumps/{n}" for n in ("raw", "decode", "traffic.safetensors")
+        }
+        return reports(commands)
+
+
+PARTS = {
+    "api": api,
+    "commands": lambda: {
+        n: {"required": w, "flags": sorted(flags(n))} for n, w in COMMANDS.items()
+    },
+    "names": names,
+    "settings": settings,
+    "taps": lambda: {name: taps(f"{name}-tiny") for name in RELEASES},
+    "presets": lambda: presets(Path("scratch")),
+    "checkpoints": checkpoints,
+    "reports": lambda: reports(artifacts()),
+    "replays": lambda: reports({"vision-eps": exports()}),
+    "kit": kit,
+    "weights_manifest": lambda: pins.read(files("kimi_ref") / "weights_manifest.json"),
+}
+
+
+def pin(folder, parts):
     folder.mkdir()  # a release that is pinned is never pinned again
     with contextlib.chdir(folder):
-        write("api.json", api())
-        commands = {n: {"required": w, "flags": sorted(flags(n))} for n, w in COMMANDS.items()}
-        write("commands.json", commands)
-        write("names.json", names())
-        write("settings.json", settings())
-        write("taps.json", {name: taps(f"{name}-tiny") for name in RELEASES})
-        write("presets.json", presets(Path("scratch")))
-        write("checkpoints.json", checkpoints())
-        write("reports.json", reports(artifacts()))
-        write("replays.json", reports({"vision-eps": exports()}))
-        shutil.copyfile(files("kimi_ref") / "weights_manifest.json", "weights_manifest.json")
+        for part in parts:
+            write(f"{part}.json", PARTS[part]())
         for scratch in ("scratch", "export"):
-            shutil.rmtree(scratch)
+            shutil.rmtree(scratch, ignore_errors=True)
 
 
 if __name__ == "__main__":
-    pin(Path(__file__).parent / kimi_ref.__version__)
+    pin(Path(__file__).parent / sys.argv[1], sys.argv[2:] or PARTS)

@@ -161,15 +161,26 @@ def findings(report):
     return {key: report[key] for key in keys if key in report}
 
 
+def _marks(name):
+    return [pytest.mark.thorough] * name.endswith("-small")
+
+
 def each(file, holding=None):
     """Runs a test on each `name` and `pinned` value in this file of every release's `folder`."""
     cases = [
-        pytest.param(folder, name, pinned, id=f"{folder.name}-{name}")
+        pytest.param(folder, name, pinned, id=f"{folder.name}-{name}", marks=_marks(name))
         for folder in PINNED
+        if (folder / file).exists()
         for name, pinned in read(folder / file).items()
         if holding is None or holding in pinned
     ]
     return pytest.mark.parametrize(("folder", "name", "pinned"), cases)
 
 
-each_release = pytest.mark.parametrize("folder", PINNED, ids=lambda folder: folder.name)
+def each_with(file):
+    """Runs a test on each release's `folder` that has this file."""
+    folders = [folder for folder in PINNED if (folder / file).exists()]
+    return pytest.mark.parametrize("folder", folders, ids=lambda folder: folder.name)
+
+
+each_release = each_with("reports.json")

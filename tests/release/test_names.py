@@ -9,7 +9,7 @@ from kimi_ref.backends import backend_names, get_backend
 from kimi_ref.parity.mistakes import MISTAKES
 from kimi_ref.testing import MECHANISM_NAMES, choices, golden
 from tests.release import pins
-from tests.release.pins import each, each_release
+from tests.release.pins import each, each_with
 
 BY_POSITION = ("positional_only", "positional_or_keyword")
 BY_NAME = ("positional_or_keyword", "keyword_only")
@@ -79,7 +79,7 @@ def test_flags_are_accepted(folder, name, pinned, tmp_path):
         assert status == 2 and isinstance(output["error"], str), flag
 
 
-@each_release
+@each_with("names.json")
 def test_mistakes(folder):
     pinned = pins.read(folder / "names.json")
     assert set(pinned["mistakes"]) <= set(MISTAKES)
@@ -87,7 +87,7 @@ def test_mistakes(folder):
     assert all(MISTAKES[name].constant for name in pinned["mistakes with a constant"])
 
 
-@each_release
+@each_with("names.json")
 def test_mechanisms_keep_their_choices_and_the_order_of_their_arguments(folder):
     pinned = pins.read(folder / "names.json")
     for name, parameters in pinned["kernels"].items():
@@ -96,7 +96,7 @@ def test_mechanisms_keep_their_choices_and_the_order_of_their_arguments(folder):
         assert list(broken_calls(parameters, pins.parameters(golden(name)))) == [], name
 
 
-@each_release
+@each_with("names.json")
 def test_backends_keep_their_suffixes_releases_and_deviations(folder):
     for name, pinned in pins.read(folder / "names.json")["backends"].items():
         backend = get_backend(name)

@@ -15,7 +15,7 @@ def test_config_and_storage(folder, name, pinned):
 
 @pytest.mark.parametrize("seed", [0, 1])
 @each("presets.json", holding="seeds")
-def test_every_weight_of_a_tiny_preset(folder, name, pinned, seed, tmp_path):
+def test_every_weight_of_a_preset(folder, name, pinned, seed, tmp_path):
     assert pins.whole_weights(name, seed, tmp_path / "checkpoint") == pinned["seeds"][seed]
 
 

@@ -17,7 +17,7 @@ from kimi_ref.backends import Shape
 from kimi_ref.export import Manifest, empty_cache
 from kimi_ref.parity.dumps import open_dump
 from tests.release import pins
-from tests.release.pins import each, each_release
+from tests.release.pins import each, each_release, each_with
 
 SOURCE = "checkpoints/kimi-k3.1"
 
@@ -196,3 +196,30 @@ def test_the_plugin_judges_dumps_as_parity_json_says(folder, port):
 @pytest.mark.parity
 def test_the_plugin_judges_a_pt2_export(folder, port):
     assert run_plugin(port, "-k", "export") == (0, {"export": "passed"})
+
+
+@each_with("kit.zip")
+def test_a_kit_with_its_raw_dumps_and_traffic(folder, tmp_path, monkeypatch):
+    with zipfile.ZipFile(folder / "kit.zip") as archive:
+        archive.extractall(tmp_path)
+    monkeypatch.chdir(tmp_path)
+    for pinned in pins.read(folder / "kit.json").values():
+        report = assert_same_report(pinned)
+        statuses = [
+            [(x["name"], x["status"]) for x in r["taps"]] for r in (report, pinned["report"])
+        ]
+        assert statuses[0] == statuses[1]
+    status, found = pins.command("diff", ".")
+    verdicts = {name: report["verdict"] for name, report in found["reports"].items()}
+    passing = dict.fromkeys(["dumps/raw", "dumps/image", "dumps/traffic.safetensors"], "pass")
+    assert (status, verdicts) == (1, passing | {"dumps/decode": "fail"})
+
+    shutil.copytree("probes/one-token/golden", "dumps/one-token")
+    assert (
+        "copy of the kit's golden"
+        in pins.command("diff", "checkpoint", "dumps/one-token")[1]["error"]
+    )
+    drawn = kimi_ref.probes(kimi_ref.load("checkpoint").config)
+    for probe in Path("probes").iterdir():  # a seed keeps its inputs
+        stored = load_file(probe / "inputs.safetensors")
+        assert all(x.equal(drawn[probe.name][name]) for name, x in stored.items()), probe

@@ -30,7 +30,8 @@ def is_cast(port: Tensor, source: Tensor) -> bool:
         reach = info.eps * (source.abs() + info.tiny) / (2 if dtype.itemsize == 1 else 1)
         if (error <= reach).all() and _holds(dtype, port).all():
             moved, exact = error > 0, _holds(dtype, source)
-            return bool((moved & exact).sum() <= 0.2 * moved.sum())
+            if (moved & exact).sum() <= 0.2 * moved.sum():
+                return True
     return False
 
 
