@@ -1,4 +1,4 @@
-"""What to say where a backend's arithmetic is in doubt.
+"""What to say where it is in doubt how a backend meant to compute.
 
 A pass must hold under the strictest reading, and a failure under the most lenient one that the
 dump or the checkpoint suggests. What lies between is inconclusive, and only the user can settle it.
@@ -21,7 +21,7 @@ UNKNOWN_PRECISION = (
 )
 
 
-def _between(strict: Report, lenient: Report, doubt: str) -> Report:
+def between(strict: Report, lenient: Report, doubt: str) -> Report:
     """The lenient report, with no pass for a tap that the strict one fails."""
     wrong = {tap.tap for tap in strict.taps if tap.status == "fail"}
     taps = tuple(
@@ -58,7 +58,7 @@ class Judge:
         lenient = self._assuming(torch.bfloat16, declared, diagnose)
         if lenient.verdict == "fail":
             return lenient
-        report, dump = _between(strict, lenient, UNKNOWN_PRECISION), self.dump
+        report, dump = between(strict, lenient, UNKNOWN_PRECISION), self.dump
         taps = (
             replace(tap, taps_to_add=(dump.units[dump.table[tap.tap].unit].output or "logits",))
             if before.status == "fail"
@@ -96,4 +96,4 @@ class Judge:
             "some errors are of the size of the rounding that the checkpoint's config asks for. "
             f"If this backend does round so, give {flags}"
         )
-        return replace(_between(strict, lenient, doubt), declared=strict.declared)
+        return replace(between(strict, lenient, doubt), declared=strict.declared)

@@ -8,8 +8,9 @@ import torch
 
 from kimi_ref.errors import InputError
 from kimi_ref.model import Kimi
-from kimi_ref.parity.assumptions import Judge
+from kimi_ref.parity.assumptions import Judge, between
 from kimi_ref.parity.dumps import Dump, open_dump, with_inferred_names
+from kimi_ref.parity.dumps.entry import Entry
 from kimi_ref.parity.dumps.inputs import ALIASES, INPUTS, input_names
 from kimi_ref.parity.judge.aligning import AlignedDump
 from kimi_ref.parity.judge.declarations import checked_declarations
@@ -22,11 +23,16 @@ from kimi_ref.parity.port_weights.opening import open_port
 from kimi_ref.parity.report import Failure, Report, TapResult
 from kimi_ref.parity.sampling import sampled
 from kimi_ref.parity.surgery.reloading import unrounded
-from kimi_ref.parity.taps.inputs import plan_case, read_inputs
+from kimi_ref.parity.taps.inputs import Case, plan_case, read_inputs
 from kimi_ref.parity.taps.table import tap_table
 from kimi_ref.parity.taps.units import exact_float32
 from kimi_ref.weights.loading.loader import origin_of, require_golden
 from kimi_ref.weights.part import Part
+
+WHOSE_PICTURES = (
+    "the tower may have been given the requests' pictures in the order of their rows. Say whose "
+    "each is, with `Segment.media` or the input media_requests"
+)
 
 
 def _with_pixels(report: Report, model: Kimi, dump: Dump, images: Any, padded: bool) -> Report:
@@ -61,6 +67,15 @@ def _with_wrong_inputs(report: Report, found: Mapping[str, str], may_be_meant: b
         first = Failure(name=name, size=1.0, pattern=(sentence,), passes_with=meant)
         report = report.failing_first(first)
     return report
+
+
+def _with_media_requests(dump: Dump, owners: tuple[int, ...]) -> Dump:
+    entry = Entry.of("media_requests", torch.tensor(owners))
+    return Dump(dump.where, dump.entries | {entry.spelling: entry}, dump.notes)
+
+
+def _failing(report: Report) -> set[str]:
+    return {tap.tap for tap in report.taps if tap.status == "fail"}
 
 
 def diff(
@@ -126,16 +141,24 @@ def diff(
     if weights is not None:
         model, compared = compare_weights(model, weights, part)
         in_config += open_port(model, weights, part).weights.declarations()
+
+    def judged(dump: Dump) -> tuple[Report, Case]:
+        aligned = AlignedDump(model, dump, part, padded, as_given, partial)
+        aligned = sampled(aligned, sample) if sample else aligned
+        judge = Judge(aligned, backend_precision(aligned, precision), distributed, interactive)
+        return judge.report(declared, in_config, diagnose), aligned.whole.case
+
     with torch.inference_mode(), exact_float32(model.device), opened.naming_errors():
         if images is not None and only_inputs:
             report = Report(taps=(), precision={}, part="the preprocessing")
         else:
-            aligned = AlignedDump(model, opened, part, padded, as_given, partial)
-            aligned = sampled(aligned, sample) if sample else aligned
-            judge = Judge(aligned, backend_precision(aligned, precision), distributed, interactive)
-            report = judge.report(declared, in_config, diagnose)
-            departures = of_probe.departures(model, aligned.whole.case) if of_probe else {}
-            found = departures or contradictions(opened, aligned.whole.case, as_given)
+            report, case = judged(opened)
+            if report.verdict == "fail" and case.media_by_arrival:
+                other, _ = judged(_with_media_requests(opened, case.media_by_arrival))
+                if _failing(other) < _failing(report):
+                    report = between(report, other, WHOSE_PICTURES)
+            departures = of_probe.departures(model, case) if of_probe else {}
+            found = departures or contradictions(opened, case, as_given)
             report = _with_wrong_inputs(report, found, may_be_meant=not departures)
     if in_kit:
         in_kit[0].refuse_golden(opened, report)

@@ -184,6 +184,33 @@ def test_images_go_to_the_requests_in_order_however_their_rows_interleave():
         torch.testing.assert_close(logits[mine], alone.logits[0])
 
 
+@pytest.mark.parametrize("grids", [[[1, 2, 4], [1, 2, 4]], [[1, 2, 4], [1, 4, 4]]])
+def test_a_later_request_may_reach_the_tower_first(grids):
+    golden, grids = model("kimi-k2.5"), torch.tensor(grids)
+    media, sizes = golden.config.media_token_id, grids.prod(1).tolist()
+    pixels = torch.rand(sum(sizes), 3, 14, 14, generator=torch.Generator().manual_seed(0))
+    prompts = [torch.tensor([[5, *[media] * (size // 4), 6]]) for size in sizes]
+
+    def judged(counted):
+        port = kimi_ref.load("kimi-k2.5-tiny", torch.bfloat16)
+        passes = iter([Segment(1 - n, 0, x.numel(), media=counted)] for n, x in enumerate(prompts))
+        with kimi_ref.record(port, traffic=lambda _: next(passes)) as dump:
+            for n, patches in enumerate(pixels.split(sizes)):
+                port(prompts[n], pixel_values=patches, grid_thws=grids[[n]])
+        return dict(dump), kimi_ref.diff(golden, dump, diagnose=False)
+
+    dump, report = judged(counted=1)
+    assert report.verdict == "pass" and dump["media_requests"].tolist() == [1, 0]
+    report = judged(counted=0)[1]
+    assert report.verdict == "inconclusive" and "Segment.media" in str(report)
+    swapped = dump | {"media_requests": torch.tensor([0, 1])}
+    if sizes[0] == sizes[1]:
+        assert kimi_ref.diff(golden, swapped, diagnose=False).verdict == "fail"
+    else:
+        with pytest.raises(kimi_ref.InputError, match="a request with placeholders for it"):
+            kimi_ref.diff(golden, swapped)
+
+
 def test_what_a_drafter_reads_can_be_recorded_and_judged():
     port = kimi_ref.load("kimi-k3-tiny", torch.bfloat16)
     with kimi_ref.record(port, taps=["standard", "drafter"]) as dump:

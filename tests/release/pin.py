@@ -124,7 +124,8 @@ def flags(name):
     with patch as helped, contextlib.suppress(SystemExit):
         main([name, "--help"])
     for action in helped.call_args.args[0]._actions:
-        value = {None: "1" if action.type is int else "MISSING", 0: "", "+": "MISSING MISSING"}
+        one = "1" if action.type in (int, float) else "MISSING"
+        value = {None: one, 0: "", "+": "MISSING MISSING"}
         value["*"] = value["+"]
         for flag in set(action.option_strings) - {"-h", "--help"}:
             for choice in action.choices or [value[action.nargs]]:

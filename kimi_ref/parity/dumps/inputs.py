@@ -18,6 +18,7 @@ INPUTS = {
     "step_lengths": 1,
     "previous_rows": 1,
     "request_ids": 1,
+    "media_requests": 1,
     "logit_positions": 2,
     BATCH_SIZE: 1,
 }

@@ -151,10 +151,14 @@ def join_traffic(
     check_limit("traffic", sum(lengths), "tokens")
     passes = [_described(*pair, n) for n, pair in enumerate(zip(entries, segments, strict=True))]
     ids = _ids(passes)
+    requests, flat = number_requests(segments), [s for found in segments for s in found]
+    last_rows = (end - 1 for end in accumulate(s.length for s in flat))
+    owners = [requests[row] for s, row in zip(flat, last_rows, strict=True) for _ in range(s.media)]
     inputs = {
         "input_ids": ids,
         "previous_rows": torch.tensor(link_rows(segments, None if ids is None else ids.tolist())),
-        "request_ids": torch.tensor(number_requests(segments)),
+        "request_ids": torch.tensor(requests),
+        "media_requests": torch.tensor(owners) if owners else None,
         "step_lengths": torch.tensor(lengths),
     }
     joined = {name: Entry.of(name, x) for name, x in inputs.items() if x is not None}

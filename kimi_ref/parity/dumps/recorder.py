@@ -224,9 +224,8 @@ def _frozen(segment: Segment) -> Segment:
         None if x is None else x.tolist() if hasattr(x, "tolist") else list(x)
         for x in (segment.tokens, segment.slots)
     )
-    return Segment(
-        segment.request, int(segment.start), int(segment.length), tokens, slots, segment.logits
-    )
+    start, length = int(segment.start), int(segment.length)
+    return segment._replace(start=start, length=length, tokens=tokens, slots=slots)
 
 
 def _first_float(name: str, args: Any, kwargs: Mapping[str, Any]) -> Iterator[tuple[str, Tensor]]:

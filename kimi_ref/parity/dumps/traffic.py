@@ -27,6 +27,7 @@ class Segment(NamedTuple):
     tokens: Sequence[int] | None = None
     slots: Sequence[int] | None = None
     logits: int | None = None  # how many of its last rows get logits, if the head runs apart
+    media: int = 0  # how many of its pictures or clips went through the tower for this pass
 
 
 class _Rows:

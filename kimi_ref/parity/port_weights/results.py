@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from statistics import median
 from typing import Any, NamedTuple
@@ -60,13 +60,14 @@ def _summary(name: str, members: list[Judged]) -> FormatSummary:
 class Results:
     weights: tuple[Judged, ...]
     config_changes: tuple[str, ...]  # fields of the other's config that select other maths
-    not_given: tuple[str, ...]  # "the config" and "the preprocessor", where it comes without them
     absent: tuple[str, ...]  # the source's weights that a subset or a text-only copy leaves out
     foreign: tuple[str, ...]  # the other's tensors that have no place in the model
-    reordered: tuple[str, ...]  # weights whose experts or neurons are in another order
-    removed: dict[str, tuple[int, ...]]  # each pruned MoE -> the source's experts that it lacks
     declarations: tuple[str, ...]  # the quantised arithmetic that its config asks of an engine
     cost: Cost | None
+    not_given: tuple[str, ...] = ()  # such as "the config", where the weights come without one
+    reordered: tuple[str, ...] = ()  # weights whose experts or neurons are in another order
+    # Each pruned MoE -> the source's experts that it lacks.
+    removed: dict[str, tuple[int, ...]] = field(default_factory=dict)
 
     @property
     def verdict(self) -> str:

@@ -1,9 +1,11 @@
 """A trace's inputs: read as engines save them, checked, and laid out."""
 
 import math
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
-from itertools import accumulate, pairwise
+from itertools import accumulate, groupby, islice, pairwise
+from operator import itemgetter
 
 import torch
 from torch import Tensor
@@ -38,6 +40,8 @@ class Case:
     packed_rows: int = 1  # how many rows of packed documents were laid end to end
     # A request, its own picture, and the different one in the prefix that it took.
     mistaken_media: tuple[tuple[int, int, int], ...] = ()
+    # A second reading of whose each picture is, where traffic does not say and there is one.
+    media_by_arrival: tuple[int, ...] = ()
 
     @property
     def patches(self) -> int:
@@ -190,8 +194,8 @@ def _logit_positions(positions: Tensor | None, real: Tensor) -> Tensor | None:
 def _media_rows(model: Kimi, ids: Tensor, forest: Forest, features: int) -> dict[Place, int]:
     """For each media token in order, its request and position -> the row that computed it.
 
-    The media go to the requests in ascending order. Those in a prefix that a request takes from
-    another are given once, or else once more for every such request.
+    The media go to the requests in ascending order, unless `media_requests` says otherwise. Those
+    in a prefix that a request takes from another are given once, or once more for each such request.
     """
     is_media = [token == model.config.media_token_id for token in ids[0].tolist()]
     rows = {_place(forest, row): row for row, media in enumerate(is_media) if media}
@@ -206,6 +210,34 @@ def _media_rows(model: Kimi, ids: Tensor, forest: Forest, features: int) -> dict
         cause = f"has {own} media placeholders; traffic needs one per media token"
         raise MalformedTensor("input_ids", f"{cause}, which is {features}")
     return dict(sorted(rows.items()))
+
+
+def _handed_out(rows: dict[Place, int], owners: list[int], counts: list[int]) -> dict[Place, int]:
+    """The same places, in the order of items that belong to these requests."""
+    waiting = {request: iter(list(own)) for request, own in groupby(rows, itemgetter(0))}
+    places = [
+        place
+        for request, count in zip(owners, counts, strict=False)
+        for place in islice(waiting.get(request, ()), count)
+    ]
+    if len(owners) != len(counts) or len(places) != len(rows):
+        cause = f"expected for each of {len(counts)} items a request with placeholders for it"
+        raise MalformedTensor("media_requests", cause)
+    return {place: rows[place] for place in places}
+
+
+def _by_arrival(rows: dict[Place, int], counts: list[int]) -> tuple[int, ...]:
+    """Each item's request, if an engine encodes it when its first placeholder is scheduled."""
+    owners: list[int] = []
+    left = Counter[int]()  # tokens of each request's latest item that are still to come
+    for request, _ in sorted(rows, key=rows.__getitem__):
+        if not left[request]:
+            if len(owners) == len(counts):
+                return ()
+            left[request] = counts[len(owners)]
+            owners.append(request)
+        left[request] -= 1
+    return () if left.total() or owners == sorted(owners) else tuple(owners)
 
 
 def _place(forest: Forest, row: int) -> Place:
@@ -264,14 +296,19 @@ def _traffic_case(
     layout, prompt = model.plan(**{source: inputs[source]}, position_ids=positions)  # type: ignore[arg-type]
     requests = layout.sequences.new_tensor([forest.requests]).unique(return_inverse=True)[1]
     mistaken: tuple[tuple[int, int, int], ...] = ()
+    arrival: tuple[int, ...] = ()
     if grids and source == "input_ids":
         rows_of = _media_rows(model, inputs[source], forest, sum(counts))
+        if "media_requests" in inputs:
+            rows_of = _handed_out(rows_of, inputs["media_requests"].tolist(), counts)
+        else:
+            arrival = _by_arrival(rows_of, counts)
         prompt = _traffic_prompt(model, inputs[source], forest, list(rows_of))
         if (pixels := inputs.get("pixel_values")) is not None:
             mistaken = _mistaken_media(rows_of, forest, pixels, grids, counts)
     kept = _logit_positions(inputs.get("logit_positions"), layout.real)
     layout = layout._replace(sequences=requests)
-    return Case(inputs, grids, counts, layout, prompt, passes, kept, forest, 1, mistaken)
+    return Case(inputs, grids, counts, layout, prompt, passes, kept, forest, 1, mistaken, arrival)
 
 
 def _with_prefill_positions(model: Kimi, inputs: dict[str, Tensor]) -> Tensor:
@@ -328,8 +365,8 @@ def plan_case(
     _check_token_counts(inputs, batch, ids)
     if "previous_rows" in inputs:
         return _traffic_case(model, inputs, source, grids, counts)
-    if "request_ids" in inputs:
-        raise MalformedTensor("request_ids", "means nothing without previous_rows")
+    for name in inputs.keys() & {"request_ids", "media_requests"}:
+        raise MalformedTensor(name, "means nothing without previous_rows")
     if inputs.keys() >= {"grid_thws", "position_ids", "step_lengths"}:
         inputs["position_ids"] = _with_prefill_positions(model, inputs)
     inputs = packed(inputs, source, by_positions and len(inputs.get("step_lengths", ())) < 2)

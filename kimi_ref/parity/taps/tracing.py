@@ -182,7 +182,7 @@ def trace(model: Kimi, taps: Selection = "standard", **inputs: Any) -> dict[str,
         taps: "standard", "drafter", "all", or glob patterns of tap names.
         inputs: `input_ids` or `inputs_embeds`, and any of `pixel_values`, `grid_thws`,
             `attention_mask`, `position_ids`, `cu_seqlens`, `step_lengths`, `logit_positions`,
-            `previous_rows`, `request_ids`.
+            `previous_rows`, `request_ids`, `media_requests`.
     """
     return dict(stream_trace(model, taps, **inputs))
 
