@@ -44,7 +44,13 @@ class Subject(NamedTuple):
 
 
 def listing(folder: Path) -> list[Path]:
-    return sorted(path for path in folder.iterdir() if not path.name.startswith("."))
+    """Without hidden files, unless they are dumps. macOS adds a `._` twin to each that it copies."""
+
+    def is_listed(path: Path) -> bool:
+        is_dump = path.suffix.lower() in READERS and not path.name.startswith("._")
+        return is_dump or not path.name.startswith(".")
+
+    return sorted(filter(is_listed, folder.iterdir()))
 
 
 def _is_one_dump(paths: list[Path]) -> bool:

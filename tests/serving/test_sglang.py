@@ -29,7 +29,7 @@ MISTAKES = {"decay-clamp": "kda-summed-decay-clamped", "routed-scale": "routed-s
     ],
 )
 def test_an_honest_engine_passes_under_real_traffic(release, ranks, engines_python, monkeypatch):
-    monkeypatch.setenv("OMP_NUM_THREADS", "2")  # as in a plain shell: a forked rank then deadlocked
+    monkeypatch.delenv("OMP_NUM_THREADS", False)  # as in a plain shell, where forked ranks hung
     model = kimi_ref.load(f"{release}-small")
     options = {"precision": "bfloat16", "correct": "all", "examples": 0, "ranks": ranks}
     result = check(model, "sglang", python=engines_python, **options)

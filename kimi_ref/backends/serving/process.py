@@ -33,6 +33,8 @@ def _environment(scratch: Path, extra: Mapping[str, str]) -> dict[str, str]:
     path = os.pathsep.join(filter(None, [str(link.parent), os.environ.get("PYTHONPATH")]))
     inherited = {name: value for name, value in os.environ.items() if name not in loopback.UNSET}
     ours = {"PYTHONPATH": path, "PYTHONSAFEPATH": "1", "TMPDIR": str(scratch)}
+    # Ranks are forked, and no pool of threads survives that. It is too late once torch is imported.
+    ours |= {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
     return inherited | dict(extra) | loopback.ENVIRONMENT | ours
 
 

@@ -57,10 +57,6 @@ class Worker:
         return {"version": version, "gpu": torch.cuda.is_available()}
 
     def load(self, engine: str, setup: dict[str, Any]) -> dict[str, Any]:
-        if setup["interpreted"]:
-            import torch
-
-            torch.set_num_threads(1)  # ranks are forked, and would wait for OpenMP's lost threads
         module, _, name = engine.partition(":")
         self.engine = getattr(import_module(module), name)(Setup(**setup))
         return {}

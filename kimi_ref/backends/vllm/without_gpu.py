@@ -37,8 +37,6 @@ def _configure(_: type, config: Any) -> None:
     config.compilation_config.cudagraph_capture_sizes = []
     config.kernel_config.moe_backend = "triton"
     config.kernel_config.enable_jit_warmup = False
-    if config.parallel_config.world_size > 1:
-        torch.set_num_threads(1)  # OpenMP's threads do not survive a fork
     if config.cache_config.kv_cache_memory_bytes is None:  # which also skips the profiling pass
         config.cache_config.kv_cache_memory_bytes = CACHE_BYTES
 

@@ -195,7 +195,7 @@ def _media_rows(model: Kimi, ids: Tensor, forest: Forest, features: int) -> dict
     """For each media token in order, its request and position -> the row that computed it.
 
     The media go to the requests in ascending order, unless `media_requests` says otherwise. Those
-    in a prefix that a request takes from another are given once, or once more for each such request.
+    in a prefix that a request takes from another are given once, or again for each such request.
     """
     is_media = [token == model.config.media_token_id for token in ids[0].tolist()]
     rows = {_place(forest, row): row for row, media in enumerate(is_media) if media}
