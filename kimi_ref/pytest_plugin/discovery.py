@@ -44,7 +44,7 @@ class Subject(NamedTuple):
 
 
 def listing(folder: Path) -> list[Path]:
-    """Without hidden files, unless they are dumps. macOS adds a `._` twin to each that it copies."""
+    """No hidden files, unless they are dumps. macOS adds a `._` file to each that it copies."""
 
     def is_listed(path: Path) -> bool:
         is_dump = path.suffix.lower() in READERS and not path.name.startswith("._")

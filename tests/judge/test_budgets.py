@@ -175,6 +175,7 @@ def test_one_heads_decay_is_seen_in_bfloat16(source, head, factor):
     assert report.first_failure.endswith("layers.1.self_attn")
 
 
+@pytest.mark.thorough
 def test_any_row_that_is_off_by_what_a_pass_would_see_fails(cases):
     golden, port = golden_and_port(cases / "sink-0", torch.bfloat16)
     dump = kimi_ref.trace(port, input_ids=ids(32) % 128)

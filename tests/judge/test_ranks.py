@@ -22,6 +22,7 @@ def _free_port():
         return str(server.getsockname()[1])
 
 
+@pytest.mark.thorough
 def test_torchrun_gives_the_report_of_one_process(tmp_path):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
     torchrun += ["--master-addr", "127.0.0.1", "--master-port", _free_port()]

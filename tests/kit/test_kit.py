@@ -220,6 +220,8 @@ def test_diff_lends_a_probes_inputs_beside_the_dumps_own(kit):
 
 def test_everything_among_the_dumps_is_judged_or_fails_by_name(kit, judge, capsys):
     write_raw(without_inputs(run_port(kit, "plain")), kit / "dumps/plain")
+    for hidden in (".DS_Store", "._plain.safetensors"):
+        (kit / "dumps" / hidden).write_bytes(b"1234")
     assert main(["diff", str(kit)]) == 0
     by_diff = capsys.readouterr().out.replace(str(kit), ".")
     status, printed = judge(kit)
@@ -227,12 +229,12 @@ def test_everything_among_the_dumps_is_judged_or_fails_by_name(kit, judge, capsy
 
     wrong = without_inputs(run_port(kit, "batch"))
     write_raw(wrong | {"logits": -wrong["logits"]}, kit / "dumps/plain/batch")
-    strays = ["logits.bin", "plain/layer0.bin", "run.txt", "decode"]
+    strays = ["logits.bin", "plain/layer0.bin", "run.txt", ".cut.npz", "decode"]
     for name in strays[:-1]:
         (kit / "dumps" / name).write_bytes(b"1234")
     (kit / "dumps/decode").mkdir()
     status, printed = judge(kit)
-    assert status == 1 and "5 failed, 1 passed" in printed
+    assert status == 1 and "6 failed, 1 passed" in printed
     assert all(f"::dumps/{name}  BAD INPUT" in printed for name in strays)
     assert main(["diff", str(kit), "--json"]) == 1
     assert json.loads(capsys.readouterr().out)["reports"]["dumps/plain/batch"]["verdict"] == "fail"

@@ -145,6 +145,7 @@ OTHERS = [name for name in PRESETS if name not in [*RELEASES, *QUICK]]
 
 
 @pytest.mark.parametrize("name", QUICK + [pytest.param(n, marks=pytest.mark.slow) for n in OTHERS])
+@pytest.mark.thorough
 def test_an_honest_bfloat16_run_passes_every_probe(name, request):
     probes = kimi_ref.probes(load(name).config)
     if not (request.config.getoption("--slow") and name in QUICK):  # a minute, even when tiny

@@ -19,6 +19,7 @@ SEEN = {
     "head gain": "a typical head",
     "expert gain": "a typical expert",
     "softmax scale gain": "the softmax scale",
+    "head's decay gain": "a typical KDA head's decay",
 }
 
 
