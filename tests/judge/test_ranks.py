@@ -6,6 +6,8 @@ import socket
 import subprocess
 import sys
 
+import pytest
+
 import kimi_ref
 from kimi_ref.parity.mistakes import plant
 from tests.judge.runs import LAYER, ids, model
