@@ -132,8 +132,10 @@ def merge_attention(*parts: Tensor) -> Pair:
 
 
 def router(x: Tensor, weight: Tensor, bias: Tensor, config: MoEConfig) -> Pair:
-    from sglang.kernels.ops.moe.moe_fused_gate import moe_fused_gate
+    from sglang.kernels.ops.moe.moe_fused_gate import moe_fused_gate, moe_route_radix
 
+    if not x.is_cuda:  # at K3's sizes it would compile a CUDA kernel, whatever the device
+        moe_route_radix.covered = lambda *_: False
     weights, chosen = moe_fused_gate(
         *(x.float() @ weight.float().T, bias, config.top_k, config.scoring),
         renormalize=config.renormalize and config.top_k > 1,  # as Moonshot's code has it
