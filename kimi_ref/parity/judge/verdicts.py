@@ -45,15 +45,23 @@ class Outcome:
     stage: Stage | ChoiceStage
     measures: list[Measure]  # on the rows that are beyond doubt
     shares: Tensor  # [R] how much of its budget each row uses
-    doubtful: bool = False  # some row is over budget, but a near-tie may be why
+    certain: Tensor | bool = True  # [R] false where a near-tie may be why a row is over budget
 
     @property
     def share(self) -> float:
         return max((measure.share for measure in self.measures), default=0.0)
 
     @property
+    def _wrong_rows(self) -> int:
+        return int(((self.shares > 1) & self.certain).sum())
+
+    @property
+    def doubtful(self) -> bool:
+        return int((self.shares > 1).sum()) > self._wrong_rows
+
+    @property
     def has_lone_rows(self) -> bool:
-        return 0 < int((self.shares > 1).sum()) <= LONE_ROWS and len(self.shares) >= POOLED_ROWS
+        return 0 < self._wrong_rows <= LONE_ROWS and len(self.shares) >= POOLED_ROWS
 
 
 def _test_values(
@@ -78,7 +86,7 @@ def _test_values(
         for median in (m for m in median_row(stage) if m.share > 1):
             measures.append(replace(median, budget=median.budget + 2 * ties.reach()))
     stage = replace(stage, pooled=untouched)
-    return Outcome(rough, stage, measures, shares, bool((shares[~certain] > 1).any()))
+    return Outcome(rough, stage, measures, shares, certain)
 
 
 def _test_choice(runs: Runs, tap: Tap, tried: set[Flip], rough: int) -> Outcome:
@@ -94,7 +102,7 @@ def _test_choice(runs: Runs, tap: Tap, tried: set[Flip], rough: int) -> Outcome:
         stage = runs.choice_stage(tap, rough)
     shares = (stage.shortfalls / stage.margins).nan_to_num(0, torch.inf)
     measures = [*each_choice(stage, certain), *one_way_flips(replace(stage, real=certain))]
-    return Outcome(rough, stage, measures, shares, bool((shares[~certain] > 1).any()))
+    return Outcome(rough, stage, measures, shares, certain)
 
 
 def _until_sure(test: Callable[[int], Outcome], vague: bool) -> Outcome:
@@ -148,6 +156,21 @@ def _values_are_vague(runs: Runs, tap: Tap, stage: Stage) -> bool:
 def _estimated(runs: Runs, tap: Tap) -> list[str]:
     """The taps for want of which the twins only estimate this one's noise."""
     return untapped_state(runs.dump, runs.units.start, tap)
+
+
+def _may_be_chance(runs: Runs, tap: Tap, outcome: Outcome) -> bool:
+    """An untapped branch's round-off is magnified by what follows it, now and then by far more
+    than in any twin. So lone rows prove nothing if they are narrowly out, or are off by no more
+    than round-off moves some other row."""
+    untapped = any(t.is_branch for t in stage_taps(runs.dump, tap, runs.first_unit)[:-1])
+    if not (untapped and outcome.has_lone_rows and isinstance(stage := outcome.stage, Stage)):
+        return False
+    wrong = (outcome.shares > 1) & outcome.certain
+    widest = stage.noise.row_budgets[stage.noise.real].max()
+    if (wrong & (outcome.shares > NARROW) & (stage.row_errors > widest)).any():
+        return False
+    rest = replace(stage, rows=stage.rows & outcome.certain & ~wrong, pooled=stage.pooled & ~wrong)
+    return all(measure.share <= 1 for measure in run_tests(rest))
 
 
 def _result(runs: Runs, tap: Tap, outcome: Outcome, status: Status, flips: int) -> TapResult:
@@ -208,5 +231,6 @@ def judge_tap(runs: Runs, tap: Tap) -> tuple[TapResult, Outcome | None]:
             vague = vague or _room(runs, outcome.stage)[1] > VAGUE_BRANCH
     unsure = vague or outcome.doubtful or outcome.share > 1
     wrong = outcome.share > (NARROW if _estimated(runs, tap) else 1)
+    wrong = wrong and not (finite and _may_be_chance(runs, tap, outcome))
     status: Status = "fail" if wrong else "inconclusive" if unsure else "pass"
     return _result(runs, tap, outcome, status, flips), outcome
