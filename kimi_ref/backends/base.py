@@ -76,13 +76,17 @@ class Backend(ABC):
         """`model` is the golden model. Without an artifact, the backend gets its weights."""
         self.model, self.artifact, self.options = model, artifact, options or Options()
 
+    def fitted(self, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """The nearest inputs that it can run. The golden model is then given those too."""
+        return dict(inputs)
+
     @abstractmethod
     def run(self, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Run on a trace's inputs, and return the taps under the golden model's names.
 
         Placeholders arrive already repeated. With `step_lengths`, run those steps through the
-        backend's cache and join the taps along the tokens. Inputs that the backend changes or
-        adds, such as `logit_positions`, are returned too.
+        backend's cache and join the taps along the tokens. If only some tokens have logits,
+        return `logit_positions` too.
         """
 
     def weights(self) -> Mapping[str, Tensor] | Path | None:

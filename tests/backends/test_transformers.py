@@ -52,7 +52,8 @@ def test_each_release_passes_with_every_standard_tap(release, precision):
     model = kimi_ref.load(f"{release}-tiny")
     result = check(model, "transformers", precision=precision, examples=1)
     assert (result.verdict, result.notes) == ("pass", ()), str(result)
-    assert result.idle == ["packing (no row of several sequences)"]
+    idle = [line.partition(" (")[0] for line in result.idle]
+    assert idle == ["long prompts", "packing", "an empty sequence"]
     judged = {tap.tap for report in result.reports for tap in report.taps}
     assert {name for name, tap in tap_table(model.config).items() if tap.standard} <= judged
     assert any(".cache." in name for name in judged)
@@ -153,7 +154,7 @@ def test_a_recording_of_generate_is_judged(release, tmp_path):
     assert (report.verdict, report.part) == ("pass", None), str(report)
     unknown = recorded.keys() - {tap.tap for tap in report.taps} - INPUTS.keys() - ALIASES.keys()
     assert all(name.endswith("rotary_emb") for name in unknown)
-    assert not any("cache" in line for line in report.idle)
+    assert not any(line.startswith("the cache") for line in report.idle)
 
 
 @pytest.mark.parametrize("precision", ["float32", "bfloat16"])

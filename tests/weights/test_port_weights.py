@@ -84,7 +84,6 @@ def test_honest_rounding_of_any_kind_of_matrix_is_no_fault(kind):
     assert {fault_of(HONEST[kind](source), source) for source in matrices()} == {None}
 
 
-@pytest.mark.thorough
 def test_rounding_of_real_k3_weights_is_no_fault(released):
     source = stored(released)["expected"].double()
     assert {fault_of(honest(source), source) for honest in HONEST.values()} == {None}

@@ -27,20 +27,22 @@ def standard_shapes(config: Config, able: Capabilities, seed: int = 0) -> list[S
     """They reach every mechanism, and differ in every size: whichever was traced, others run."""
     probing = probing_inputs(config)
     long = probing["input_ids"].shape[1]
-    small = turned = native = mixed = tuple[Grid, ...]()
+    small = pair = turned = native = mixed = tuple[Grid, ...]()
     if vision := config.vision:
         (a, b), (h, w) = vision.merge_size, vision.table_size
-        small = ((1, 2 * a, 3 * b),)
-        turned = ((1, 2 * a, 2 * b), (1, 2 * a, 4 * b), (1, 4 * a, 2 * b))
+        small, pair = ((1, 2 * a, 3 * b),), ((1, 2 * a, 2 * b), (1, 2 * a, 4 * b))
+        turned = (*small, (1, 3 * a, 2 * b))
         native = ((1, h, w),) if h % a == w % b == 0 and h * w <= FILLED_PATCHES else ()
         mixed = tuple(map(tuple, probing["grid_thws"].tolist()))
     wanted = [
         Shape(),
         Shape(tokens=7, grids=small, steps=(1, 1)),
         Shape(tokens=9, grids=native, batch=3, padding=4, pad_right=True),
-        Shape(tokens=2 * KERNEL_CHUNK + 3, grids=turned, steps=(5, 1)),
+        Shape(tokens=2 * KERNEL_CHUNK + 3, grids=pair, steps=(5, 1)),
         Shape(tokens=long, grids=mixed, batch=2, padding=long // 3, steps=(1, 1, 1)),
     ]
+    if turned:
+        wanted.append(Shape(tokens=3, grids=turned))
     if config.text.kda_layers:
         wanted.append(Shape(tokens=KERNEL_CHUNK + 8, repeated=True))
     if able.positions and rotates(config.text):  # `within` brings the stride down to what fits

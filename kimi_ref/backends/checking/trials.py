@@ -65,6 +65,7 @@ class Trials:
         return self.runs.get(shape) or self.run_inputs(shape.inputs(self.config), shape)
 
     def run_inputs(self, inputs: Dumped, shape: Shape | Traffic | None = None) -> Run:
+        inputs = self.backend.fitted(inputs)
         try:
             with torch.no_grad():
                 taps = self.backend.run({name: x.clone() for name, x in inputs.items()})

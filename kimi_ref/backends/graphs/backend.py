@@ -152,6 +152,17 @@ class GraphBackend(Backend):
         # transformers exports no projector, so ours stands in.
         return result if name in taps else self.model.projector(result.to(self.model.like))
 
+    def fitted(self, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """A decode graph on its own needs a step: the prompt's last token, or its only one again."""
+        inputs = dict(inputs)
+        only_decodes = isinstance(self.text, GrowingCacheText) and self.text.prefill is None
+        if only_decodes and "input_ids" in inputs and len(inputs.get("step_lengths", ())) < 2:
+            if inputs["input_ids"].shape[1] == 1:
+                per_token = inputs.keys() & {"input_ids", "attention_mask"}
+                inputs |= {name: inputs[name].repeat(1, 2) for name in per_token}
+            inputs["step_lengths"] = torch.tensor([inputs["input_ids"].shape[1] - 1, 1])
+        return inputs
+
     @torch.no_grad()
     def run(self, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
         inputs = runnable_inputs(self, inputs)

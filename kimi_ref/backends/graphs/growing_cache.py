@@ -78,10 +78,6 @@ class GrowingCacheText:
 
     def run(self, request: Request) -> dict[str, Tensor]:
         changed = {}
-        if self.prefill is None and len(request.step_lengths) == 1:
-            request = _with_a_decode_step(request)
-            changed = {"input_ids": request.input_ids, "attention_mask": request.attention_mask}
-            changed["step_lengths"] = torch.tensor(request.step_lengths)
         (_, prompt), *steps = pairwise(accumulate(request.step_lengths, initial=0))
         first, cache = (
             self._call(self.prefill, request, 0, prompt, {}) if self.prefill else ({}, {})
@@ -101,11 +97,3 @@ class GrowingCacheText:
         if request.attention_mask.all():
             taps |= as_taps(cache, self.model)
         return taps | changed
-
-
-def _with_a_decode_step(request: Request) -> Request:
-    """The prompt's last token as a step. A prompt of one token is repeated for it."""
-    ids, embeddings, mask, (tokens,) = request
-    if tokens > 1:
-        return Request(ids, embeddings, mask, [tokens - 1, 1])
-    return Request(ids.repeat(1, 2), embeddings.repeat(1, 2, 1), mask.repeat(1, 2), [1, 1])

@@ -36,6 +36,10 @@ __all__ = ["write_gguf"]
 _FLOAT_TYPES = {"bfloat16": "BF16", "float16": "F16", "float32": "F32"}
 
 
+def _levels(pixels: Tensor) -> Tensor:
+    return ((pixels.float() + 1) * 127.5).round().clamp(0, 255)
+
+
 class LlamaCpp(Backend):
     name = "llamacpp"
     packages = ("llama-cpp-python", "gguf")
@@ -70,16 +74,17 @@ class LlamaCpp(Backend):
     def weights(self) -> Mapping[str, Tensor] | None:
         return self._weights if self.artifact else None
 
+    def fitted(self, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """llama.cpp takes 8-bit pictures."""
+        return {n: _levels(x) / 127.5 - 1 if n == "pixel_values" else x for n, x in inputs.items()}
+
     def run(self, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
         steps = plan_steps(self.name, self.model, inputs)
         arrays: dict[str, Tensor] = {}
         taps: dict[str, Tensor] = {}
         request: dict[str, Any] = {"image_tokens": [], "spans": []}
         if "pixel_values" in inputs:
-            # llama.cpp takes 8-bit pictures, so the golden model is given those too.
-            levels = ((inputs["pixel_values"].float() + 1) * 127.5).round().clamp(0, 255)
-            arrays = self._pictures(levels.byte(), inputs["grid_thws"])
-            taps["pixel_values"] = levels / 127.5 - 1
+            arrays = self._pictures(_levels(inputs["pixel_values"]).byte(), inputs["grid_thws"])
             assert self.model.config.vision
             request["image_tokens"] = list(
                 token_counts(inputs["grid_thws"], self.model.config.vision)
