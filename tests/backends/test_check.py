@@ -25,7 +25,7 @@ def test_an_honest_backend_passes_on_shapes_that_leave_little_idle(model, tmp_pa
     result = check(model, port, examples=2, out=tmp_path / "failures")
     assert (result.verdict, result.first_failure) == ("pass", None)
     assert [line.split(" (")[0] for line in result.idle] == ["long prompts", "an empty sequence"]
-    assert len(port.seen) == len(result.runs) == 9
+    assert len(port.seen) == len(result.runs) == 10
     assert 0 < result.budget_used < 1
     assert str(result).startswith("PASS: port")
     assert not (tmp_path / "failures").exists()

@@ -84,7 +84,7 @@ def test_the_round_off_of_an_untapped_block_may_reach_the_last_mix(arithmetic):
     assert kimi_ref.diff(run.model, run.dump, diagnose=False).verdict != "fail"
 
 
-@pytest.mark.parametrize("name", ["h71166", "h72566", "h72830", "h80312", "h82500"])
+@pytest.mark.parametrize("name", ["h71166", "h72566", "h72830", "h80312", "h82500", "h90582"])
 def test_an_excess_that_sparse_taps_may_explain_is_inconclusive(name):
     """In the first, a saturated softmax takes another key in a row where no twin does."""
     report = trial(replace(recipe_of(name), taps="some")).judge()

@@ -153,7 +153,7 @@ class GraphBackend(Backend):
         return result if name in taps else self.model.projector(result.to(self.model.like))
 
     def fitted(self, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """A decode graph on its own needs a step: the prompt's last token, or its only one again."""
+        """A lone decode graph needs a step: the prompt's last token, or its only one again."""
         inputs = dict(inputs)
         only_decodes = isinstance(self.text, GrowingCacheText) and self.text.prefill is None
         if only_decodes and "input_ids" in inputs and len(inputs.get("step_lengths", ())) < 2:

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from kimi_ref.parity.judge.aligning import AlignedDump
 from kimi_ref.parity.taps.table import BRANCHES, Tap
-from kimi_ref.parity.taps.units import state_taps
+from kimi_ref.parity.taps.units import reads_embedding, state_taps
 
 
 def carries_stream(tap: Tap) -> bool:
@@ -54,7 +54,13 @@ def untapped_state(dump: AlignedDump, unit: int, tap: Tap) -> list[str]:
         return []
     needed = state_taps(dump.model.config, unit, lambda _: True, own=False) or []
     has_own_input = f"{dump.units[unit].paths[0]}.input" in dump.taps
-    return [name for name in needed[has_own_input:] if name not in dump.taps]
+    needed = needed[has_own_input:]
+    if dump.case.prompt and reads_embedding(dump.model.config, dump.units[unit]):
+        # The first block holds the tower's result, and so its round-off.
+        first = f"{dump.model.text_prefix}model.layers.0.input"
+        features = (x.output for x in dump.units if x.kind == "projector")
+        needed += [] if dump.taps.keys() & {"inputs_embeds", *features} else [first]
+    return [name for name in needed if name not in dump.taps]
 
 
 def _held_before(dump: AlignedDump, names: Iterable[str], end: int) -> bool:

@@ -146,10 +146,13 @@ def _room(runs: Runs, stage: Stage) -> tuple[float, float]:
     return float(budgets.max()), usual
 
 
+def _takes_in_a_branch(runs: Runs, tap: Tap) -> bool:
+    return any(other.is_branch for other in stage_taps(runs.dump, tap, runs.first_unit)[:-1])
+
+
 def _values_are_vague(runs: Runs, tap: Tap, stage: Stage) -> bool:
     # A branch that has no tap of its own may be too small to show in the stream.
-    untapped = any(t.is_branch for t in stage_taps(runs.dump, tap, runs.first_unit)[:-1])
-    unseen = untapped and _gain_budget(stage, "branch") > VAGUE_BRANCH
+    unseen = _takes_in_a_branch(runs, tap) and _gain_budget(stage, "branch") > VAGUE_BRANCH
     return unseen or _is_vague(runs, tap, *_room(runs, stage))
 
 
@@ -162,7 +165,7 @@ def _may_be_chance(runs: Runs, tap: Tap, outcome: Outcome) -> bool:
     """An untapped branch's round-off is magnified by what follows it, now and then by far more
     than in any twin. So lone rows prove nothing if they are narrowly out, or are off by no more
     than round-off moves some other row."""
-    untapped = any(t.is_branch for t in stage_taps(runs.dump, tap, runs.first_unit)[:-1])
+    untapped = _takes_in_a_branch(runs, tap) or untapped_state(runs.dump, tap.unit, tap)
     if not (untapped and outcome.has_lone_rows and isinstance(stage := outcome.stage, Stage)):
         return False
     wrong = (outcome.shares > 1) & outcome.certain
@@ -183,7 +186,8 @@ def _result(runs: Runs, tap: Tap, outcome: Outcome, status: Status, flips: int) 
     row = int((errors / budgets).nan_to_num(0, torch.inf).masked_fill(~held, -1).argmax())
     median, missing = by_test.get("median row"), []
     if status == "inconclusive":
-        missing = _estimated(runs, tap) if outcome.share > 1 else []
+        if outcome.share > 1:
+            missing = _estimated(runs, tap) or untapped_state(dump, tap.unit, tap)
         missing += [t.name for t in [t for t in taps[:-1] if t.standard] + runs.open_choices(tap)]
     return TapResult(
         name=dump.source.spelling(tap.name),
