@@ -209,6 +209,13 @@ def test_a_prefix_cache_must_not_ignore_the_picture(second, failure):
     assert judged(dump, "kimi-k2.5").first_failure == failure
 
 
+@pytest.mark.parametrize(("kept", "verdict"), [([0], "inconclusive"), ([0, -1], "pass")])
+def test_logits_that_stop_short_do_not_answer_for_the_later_tokens(kept, verdict):
+    model = kimi_ref.load("kimi-k2-tiny", torch.float32)
+    dump = kimi_ref.trace(model, "logits", input_ids=ids(), logit_positions=torch.tensor(kept))
+    assert judged(dump).verdict == verdict and judged(dump, partial=True).verdict == "pass"
+
+
 def test_only_a_branch_earns_a_pass():
     dump, layer = kimi_ref.trace(port(), "all", input_ids=ids()), "model.layers.0."
     for taps in (["model.embed_tokens"], [f"{layer}input_layernorm", f"{layer}self_attn.q_b_proj"]):

@@ -122,6 +122,16 @@ def _is_one_module(dump: AlignedDump) -> bool:
     return dump.incomplete and first.kind == "input" and inside and bool(ends)
 
 
+def _stops_short(dump: AlignedDump) -> bool:
+    """Whether only logits stand for the text, and none of them depends on its last tokens."""
+    case = dump.whole.case
+    if case.layout is None or case.logit_positions is None or case.forest:
+        return False
+    in_text = (tap for tap in dump.judged if dump.units[tap.unit].half == "text")
+    last = case.layout.real.any(0).nonzero().max()
+    return all(tap.rows == "logits" for tap in in_text) and bool(case.logit_positions.max() < last)
+
+
 def overlooked(dump: AlignedDump, results: Sequence[TapResult], partial: bool) -> str | None:
     """Why there can be no pass, although every tap that was judged may be right.
 
@@ -141,6 +151,8 @@ def overlooked(dump: AlignedDump, results: Sequence[TapResult], partial: bool) -
         return f"{what}, and what may be its taps went unread, as {unread}; see --names"
     if partial or _is_one_module(dump):
         return None
+    if _stops_short(dump):
+        return "no tap depends on the last tokens; keep the last one's logits, or give --partial"
     asked = [x for x in dump.units if x.kind == "layer" and x.number in (dump.part.layers or ())]
     if absent := [unit for unit in asked if unit not in reached]:
         where = f" of {', '.join(_in_words(absent))}"
