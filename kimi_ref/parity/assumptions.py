@@ -21,9 +21,13 @@ UNKNOWN_PRECISION = (
 )
 
 
+def failing(report: Report) -> set[str]:
+    return {tap.tap for tap in report.taps if tap.status == "fail"}
+
+
 def between(strict: Report, lenient: Report, doubt: str) -> Report:
     """The lenient report, with no pass for a tap that the strict one fails."""
-    wrong = {tap.tap for tap in strict.taps if tap.status == "fail"}
+    wrong = failing(strict)
     taps = tuple(
         replace(tap, status="inconclusive") if tap.tap in wrong and tap.status != "fail" else tap
         for tap in lenient.taps

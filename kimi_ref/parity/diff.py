@@ -8,7 +8,7 @@ import torch
 
 from kimi_ref.errors import InputError
 from kimi_ref.model import Kimi
-from kimi_ref.parity.assumptions import Judge, between
+from kimi_ref.parity.assumptions import Judge, between, failing
 from kimi_ref.parity.dumps import Dump, open_dump, with_inferred_names
 from kimi_ref.parity.dumps.entry import Entry
 from kimi_ref.parity.dumps.inputs import ALIASES, INPUTS, input_names
@@ -67,15 +67,6 @@ def _with_wrong_inputs(report: Report, found: Mapping[str, str], may_be_meant: b
         first = Failure(name=name, size=1.0, pattern=(sentence,), passes_with=meant)
         report = report.failing_first(first)
     return report
-
-
-def _with_media_requests(dump: Dump, owners: tuple[int, ...]) -> Dump:
-    entry = Entry.of("media_requests", torch.tensor(owners))
-    return Dump(dump.where, dump.entries | {entry.spelling: entry}, dump.notes)
-
-
-def _failing(report: Report) -> set[str]:
-    return {tap.tap for tap in report.taps if tap.status == "fail"}
 
 
 def diff(
@@ -154,8 +145,9 @@ def diff(
         else:
             report, case = judged(opened)
             if report.verdict == "fail" and case.media_by_arrival:
-                other, _ = judged(_with_media_requests(opened, case.media_by_arrival))
-                if _failing(other) < _failing(report):
+                owners = Entry.of("media_requests", torch.tensor(case.media_by_arrival))
+                other, _ = judged(opened.with_entries({owners.spelling: owners}))
+                if failing(other) < failing(report):
                     report = between(report, other, WHOSE_PICTURES)
             departures = of_probe.departures(model, case) if of_probe else {}
             found = departures or contradictions(opened, case, as_given)

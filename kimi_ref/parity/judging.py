@@ -94,7 +94,7 @@ def judge_dump(
         failures=tuple(sorted(failures, key=lambda failure: -failure.size)),
         sampled=_sampled(dump),
         diagnosed=diagnoser.search,
-        doubt=overlooked(dump, taps, dump.partial),
+        doubt=overlooked(dump, taps),
         exercised=exercised,
         idle=idle,
         unrecognised=dump.unrecognised | {set_aside_label(*x): [] for x in set_aside.items()},

@@ -8,7 +8,8 @@ from functools import lru_cache
 import torch
 from torch.overrides import TorchFunctionMode
 
-from kimi_ref.config import Config, InputError
+from kimi_ref.config import Config
+from kimi_ref.errors import InputError
 from kimi_ref.model import Kimi
 from kimi_ref.presets import Storage
 from kimi_ref.weights.formats import FORMATS, Header, TensorShape, mxfp4

@@ -77,7 +77,6 @@ class GrowingCacheText:
         return from_golden(cache, self.model.config.text)
 
     def run(self, request: Request) -> dict[str, Tensor]:
-        changed = {}
         (_, prompt), *steps = pairwise(accumulate(request.step_lengths, initial=0))
         first, cache = (
             self._call(self.prefill, request, 0, prompt, {}) if self.prefill else ({}, {})
@@ -92,8 +91,8 @@ class GrowingCacheText:
         taps = join([first, *later])
         if later and "logits" not in first and "logits" in later[0]:
             taps["logits"] = join(later)["logits"]
-            changed["logit_positions"] = torch.arange(prompt, steps[-1][1])
+            taps["logit_positions"] = torch.arange(prompt, steps[-1][1])
         # What a cache holds after padding is each implementation's own choice.
         if request.attention_mask.all():
             taps |= as_taps(cache, self.model)
-        return taps | changed
+        return taps

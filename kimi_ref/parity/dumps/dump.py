@@ -78,6 +78,9 @@ class Dump(Mapping[str, Tensor]):
     def __len__(self) -> int:
         return len(self.entries)
 
+    def with_entries(self, more: Entries) -> "Dump":
+        return Dump(self.where, self.entries | more, self.notes)
+
     def shape(self, name: str) -> tuple[int, ...]:
         return self.entries[name].shape
 

@@ -132,11 +132,8 @@ def _stops_short(dump: AlignedDump) -> bool:
     return all(tap.rows == "logits" for tap in in_text) and bool(case.logit_positions.max() < last)
 
 
-def overlooked(dump: AlignedDump, results: Sequence[TapResult], partial: bool) -> str | None:
-    """Why there can be no pass, although every tap that was judged may be right.
-
-    `partial` is the user's word that the dump's taps are all that is asked about.
-    """
+def overlooked(dump: AlignedDump, results: Sequence[TapResult]) -> str | None:
+    """Why there can be no pass, although every tap that was judged may be right."""
     wanted = {
         dump.table[name]: judged
         for name, judged in _covered(dump, results).items()
@@ -149,7 +146,7 @@ def overlooked(dump: AlignedDump, results: Sequence[TapResult], partial: bool) -
     if unread := next(_unread(dump, missed, bool(reached)), None):
         what = "some of the model was not judged" if reached else "no layer was judged"
         return f"{what}, and what may be its taps went unread, as {unread}; see --names"
-    if partial or _is_one_module(dump):
+    if dump.partial or _is_one_module(dump):
         return None
     if _stops_short(dump):
         return "no tap depends on the last tokens; keep the last one's logits, or give --partial"

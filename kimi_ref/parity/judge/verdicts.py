@@ -116,8 +116,8 @@ def _until_sure(test: Callable[[int], Outcome], vague: bool) -> Outcome:
 
 def _is_vague(runs: Runs, tap: Tap, largest: float, usual: float) -> bool:
     """Whether budgets this large leave too much room for a pass to mean anything."""
-    taps = stage_taps(runs.dump, tap, runs.first_unit)
-    if any(other.is_branch for other in taps[:-1]):
+    if _takes_in_a_branch(runs, tap):
+        taps = stage_taps(runs.dump, tap, runs.first_unit)
         within_a_layer = sum(other.is_branch for other in taps) <= 2
         return largest > (VAGUE_WITHIN_A_LAYER if within_a_layer else VAGUE_ACROSS_LAYERS)
     return usual > VAGUE_BRANCH

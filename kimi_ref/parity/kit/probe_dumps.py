@@ -73,8 +73,7 @@ class ProbeDump:
             lent &= MEDIA | {"position_ids"} if is_traffic else lent - {"step_lengths"}
             lent &= lent if fits else MEDIA
             lent |= {"input_ids"} if fits and not is_traffic else set()  # for their shape
-        entries = self.own.entries | {name: inputs.entries[name] for name in lent}
-        return Dump(self.own.where, entries, self.own.notes)
+        return self.own.with_entries({name: inputs.entries[name] for name in lent})
 
     def departures(self, model: Kimi, case: Case) -> dict[str, str]:
         """The input, if any, by which a run is not the probe's -> how.

@@ -145,18 +145,13 @@ def _in_effect(text: TextConfig) -> TextConfig:
 
 
 def config_changes(
-    ours: Config,
-    theirs: Config | InputError,
-    part: Part | None = None,
-    keys: Mapping[str, str] | None = None,
+    ours: Config, theirs: Config | InputError, part: Part | None = None
 ) -> list[str]:
     """A sentence for each setting that makes `theirs` another model than `ours`.
 
     Args:
         theirs: or the error from reading it, since what cannot be read is never sound.
         part: what is compared. For a conversion that leaves out the tower, only the text.
-        keys: their file's names for fields, by the end of a field's path, as in
-            {"moe.routed_scale": "expert_weights_scale"}. By default, `config.json`'s.
     """
     if isinstance(theirs, InputError):
         return [str(theirs)]
@@ -171,7 +166,7 @@ def config_changes(
     ours, theirs = (replace(c, text=_in_effect(c.text)) for c in (ours, theirs))
     only = part and part.only
     ours, theirs = (getattr(ours, only), getattr(theirs, only)) if only else (ours, theirs)
-    return list(dict.fromkeys(_changes(ours, theirs, only or "", _KEYS | spelt | dict(keys or {}))))
+    return list(dict.fromkeys(_changes(ours, theirs, only or "", _KEYS | spelt)))
 
 
 def preprocessor_changes(ours: MediaConfig, theirs: MediaConfig | InputError) -> list[str]:

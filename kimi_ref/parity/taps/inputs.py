@@ -16,7 +16,6 @@ from kimi_ref.model import Kimi
 from kimi_ref.parity.dumps import Dump, MalformedTensor
 from kimi_ref.parity.dumps.inputs import BATCH_SIZE, INPUTS, PACKING
 from kimi_ref.parity.dumps.packing import numbered_mask, packed
-from kimi_ref.parity.dumps.traffic import NO_ROW
 from kimi_ref.parity.taps.forest import Forest
 from kimi_ref.text.layout import Layout
 from kimi_ref.text.prompt import Prompt
@@ -201,11 +200,9 @@ def _media_rows(model: Kimi, ids: Tensor, forest: Forest, features: int) -> dict
     rows = {_place(forest, row): row for row, media in enumerate(is_media) if media}
     own = len(rows)
     for segment in forest.segments if own < features else ():
-        request, row = forest.requests[segment.start], forest.previous[segment.start]
-        while row != NO_ROW and forest.takes_a_prefix(segment.start):
-            if is_media[row]:
-                rows.setdefault((request, forest.depths[row]), row)
-            row = forest.previous[row]
+        prefix = forest.path_to(segment.start)[:-1] if forest.takes_a_prefix(segment.start) else []
+        for row in (row for row in prefix if is_media[row]):
+            rows.setdefault((forest.requests[segment.start], forest.depths[row]), row)
     if len(rows) != features:
         cause = f"has {own} media placeholders; traffic needs one per media token"
         raise MalformedTensor("input_ids", f"{cause}, which is {features}")
