@@ -16,8 +16,8 @@ from benchmarks.measure import GB, cost_of, heading, show
 from benchmarks.workloads import passing_report, prompt
 from kimi_ref.model import Kimi
 from kimi_ref.parity.mistakes import plant
-from kimi_ref.parity.surgery.copies import copy_of
-from kimi_ref.parity.surgery.edits import change_input, find
+from kimi_ref.parity.run.copies import copy_of
+from kimi_ref.parity.run.edits import change_input, find
 from kimi_ref.presets import Preset, get_preset
 from kimi_ref.text.kda import KDA
 from kimi_ref.weights.writing.shrink import shrink

@@ -7,7 +7,7 @@ import kimi_ref
 from benchmarks.measure import GB, heading, in_fresh_process, show
 from benchmarks.workloads import passing_report, prompt, reordered
 from kimi_ref.parity.report import Report
-from kimi_ref.parity.taps.tracing import save_trace
+from kimi_ref.parity.run.tracing import save_trace
 
 LAYERS, TOKENS = "0-3", 64
 

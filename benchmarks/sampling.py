@@ -16,8 +16,8 @@ import kimi_ref
 from benchmarks.measure import GB, heading, in_fresh_process, show
 from benchmarks.workloads import prompt
 from kimi_ref.common.attention import Visible
-from kimi_ref.parity.surgery.edits import replace_forward
-from kimi_ref.parity.surgery.wide_sums import widen_sums
+from kimi_ref.parity.arithmetic.wide_sums import widen_sums
+from kimi_ref.parity.run.edits import replace_forward
 from kimi_ref.presets import Preset, get_preset
 from kimi_ref.weights.writing.shrink import shrink
 

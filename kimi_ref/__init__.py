@@ -7,17 +7,17 @@ from kimi_ref.errors import InputError
 
 if TYPE_CHECKING:
     from kimi_ref.backends import check
+    from kimi_ref.backends.recording import record
     from kimi_ref.media import preprocess
     from kimi_ref.parity.diff import diff
-    from kimi_ref.parity.dumps.recorder import record
     from kimi_ref.parity.dumps.traffic import Segment
     from kimi_ref.parity.mistakes import MISTAKES, plant
     from kimi_ref.parity.port_weights import compare_weights
     from kimi_ref.parity.port_weights.conversion import compare
+    from kimi_ref.parity.probes.combined import probing_inputs
+    from kimi_ref.parity.probes.named import probes
     from kimi_ref.parity.report import Report
-    from kimi_ref.parity.taps.probes import probes
-    from kimi_ref.parity.taps.probing import probing_inputs
-    from kimi_ref.parity.taps.tracing import save_trace, trace
+    from kimi_ref.parity.run.tracing import save_trace, trace
     from kimi_ref.weights.loading.loader import load
     from kimi_ref.weights.writing.writer import write_checkpoint
 
@@ -54,11 +54,11 @@ _HOMES = {
     "load": "weights.loading.loader",
     "plant": "parity.mistakes",
     "preprocess": "media",
-    "probes": "parity.taps.probes",
-    "probing_inputs": "parity.taps.probing",
-    "record": "parity.dumps.recorder",
-    "save_trace": "parity.taps.tracing",
-    "trace": "parity.taps.tracing",
+    "probes": "parity.probes.named",
+    "probing_inputs": "parity.probes.combined",
+    "record": "backends.recording",
+    "save_trace": "parity.run.tracing",
+    "trace": "parity.run.tracing",
     "write_checkpoint": "weights.writing.writer",
 }
 

@@ -19,8 +19,8 @@ from benchmarks.detection.engines import AUTOCAST, use_arithmetic
 from benchmarks.detection.faults import plant
 from benchmarks.detection.recipes import Recipe
 from kimi_ref.model import Kimi
-from kimi_ref.parity.surgery.copies import copy_of
-from kimi_ref.parity.taps.table import hook, tap_table
+from kimi_ref.parity.run.copies import copy_of
+from kimi_ref.parity.run.taps import hook, tap_table
 
 LARGE, ABOVE_ROUND_OFF = 0.04, 5
 

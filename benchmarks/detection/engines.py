@@ -20,13 +20,13 @@ from torch import Tensor, nn
 from benchmarks.detection.harsh import by_name
 from kimi_ref.common.norm import RMSNorm
 from kimi_ref.model import Kimi
-from kimi_ref.parity.surgery.edits import (
+from kimi_ref.parity.run.edits import (
     change_arguments,
     change_input,
     change_output,
     find,
+    intercept,
     replace_forward,
-    wrap,
 )
 from kimi_ref.text.kda import KDA
 from kimi_ref.text.mla import MLA
@@ -39,6 +39,11 @@ AUTOCAST = "autocast"  # torch's own, on a float32 port; it goes with no other a
 
 def widened(x: Tensor) -> Tensor:
     return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+def wrap(seam: nn.Module, wrapper: Callable[..., Any]) -> None:
+    """Have a seam compute `wrapper(what it computed before, *its arguments)`."""
+    intercept(seam, lambda call: wrapper(call.forward, *call.args), innermost=True)
 
 
 def _rounded(x: Tensor, dtype: torch.dtype) -> Tensor:

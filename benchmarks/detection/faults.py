@@ -11,11 +11,12 @@ from torch import Tensor, nn
 
 from benchmarks.detection.engines import widened
 from kimi_ref.model import Kimi
-from kimi_ref.parity.surgery.edits import (
+from kimi_ref.parity.run.edits import (
     change_arguments,
     change_input,
     change_output,
     change_use,
+    intercept,
 )
 from kimi_ref.text.kda import KDA
 from kimi_ref.text.layout import Layout
@@ -211,9 +212,7 @@ def _an_expert(site: Site) -> tuple[int, int]:
 
 def _change_weights(site: Site, factor: Callable[[Tensor], Tensor]) -> None:
     """Multiply the experts' weights by a function of the choices, unseen by the router's taps."""
-    choices: list[Tensor] = []
-    change_arguments(site.module.experts, chosen=lambda chosen: choices.append(chosen) or chosen)
-    change_arguments(site.module.experts, weights=lambda weights: weights * factor(choices[-1]))
+    intercept(site.module.experts, lambda call: call(weights=call.weights * factor(call.chosen)))
 
 
 def one_expert(site: Site) -> None:
@@ -272,10 +271,7 @@ def add_changed(
 ) -> None:
     """The branch's own tap is right, but what is added to the stream is not."""
     changed = change(site)
-    change_use(
-        branch(site),
-        lambda out: changed(out) if isinstance(out, Tensor) else (changed(out[0]), *out[1:]),
-    )
+    change_use(branch(site), changed)
 
 
 def _lost(site: Site) -> Change:

@@ -8,11 +8,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from benchmarks.detection.engines import wrap
 from benchmarks.workloads import fused_mla, fused_vision
 from kimi_ref.common.norm import RMSNorm
 from kimi_ref.model import Kimi
-from kimi_ref.parity.surgery.copies import copy_of
-from kimi_ref.parity.surgery.edits import find, replace_forward, wrap
+from kimi_ref.parity.run.copies import copy_of
+from kimi_ref.parity.run.edits import find, replace_forward
 from kimi_ref.text.kda import KDA, chunked_kda, recurrent_kda
 from kimi_ref.text.mla import MLA
 from kimi_ref.text.moe import Experts

@@ -19,7 +19,7 @@ from benchmarks.detection.inputs import inputs_of
 from benchmarks.detection.models import golden_model
 from benchmarks.detection.recipes import Recipe, recipe_of
 from kimi_ref.model import Kimi
-from kimi_ref.parity.taps.table import tap_table, units_of
+from kimi_ref.parity.run.taps import tap_table, units_of
 
 
 class Trial(NamedTuple):

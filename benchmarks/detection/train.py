@@ -16,7 +16,7 @@ from torch import Tensor
 import kimi_ref
 from kimi_ref.config import Config
 from kimi_ref.model import Kimi
-from kimi_ref.parity.surgery.edits import find
+from kimi_ref.parity.run.edits import find
 from kimi_ref.presets import get_preset
 from kimi_ref.progress import progress
 from kimi_ref.text.kda import KDA

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from kimi_ref.backends.graphs.backend import GraphBackend
-from kimi_ref.backends.graphs.graph import Graph, GraphFile, Port
+from kimi_ref.backends.graphs.graph import ExportedGraph, GraphFile, Port
 from kimi_ref.export.formats import SIGNATURE_METHOD
 
 
-class ExecuTorchGraph(Graph):
+class ExecuTorchGraph(ExportedGraph):
     bounded = True  # memory is planned for the largest input
 
     def __init__(self, file: GraphFile) -> None:

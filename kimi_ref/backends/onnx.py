@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from kimi_ref.backends.graphs.backend import GraphBackend
-from kimi_ref.backends.graphs.graph import Graph, GraphFile, Port
+from kimi_ref.backends.graphs.graph import ExportedGraph, GraphFile, Port
 
 
-class OnnxGraph(Graph):
+class OnnxGraph(ExportedGraph):
     def __init__(self, file: GraphFile) -> None:
         import onnxruntime
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from kimi_ref.backends.graphs.backend import GraphBackend
-from kimi_ref.backends.graphs.graph import Graph, GraphFile, Port
+from kimi_ref.backends.graphs.graph import ExportedGraph, GraphFile, Port
 
 # A state is named after the input and the output that it replaced, joined.
 _STATE = re.compile(r"(input\..+)(output\..+)")
@@ -40,7 +40,7 @@ def _as_traced(port: Port, traced: Sequence[int] | None) -> Port:
     return Port(tuple(1 if size == 1 else None for size in sizes), port.dtype)
 
 
-class OpenVinoGraph(Graph):
+class OpenVinoGraph(ExportedGraph):
     """The states of a stateful graph are presented as the inputs and outputs that they were."""
 
     def __init__(self, file: GraphFile) -> None:

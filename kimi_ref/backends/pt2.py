@@ -11,7 +11,7 @@ from torch.export.graph_signature import InputKind
 from torch.utils import _pytree as pytree
 
 from kimi_ref.backends.graphs.backend import GraphBackend
-from kimi_ref.backends.graphs.graph import Graph, GraphFile, Port
+from kimi_ref.backends.graphs.graph import ExportedGraph, GraphFile, Port
 from kimi_ref.backends.graphs.pytrees import input_names, output_names
 from kimi_ref.errors import InputError
 
@@ -29,7 +29,7 @@ def _register_transformers_types(path: Path) -> None:
         register_treespec_types(text)
 
 
-class Pt2Graph(Graph):
+class Pt2Graph(ExportedGraph):
     def __init__(self, file: GraphFile) -> None:
         _register_transformers_types(file.path)
         program = torch.export.load(file.path)

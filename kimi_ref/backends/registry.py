@@ -12,7 +12,7 @@ from pathlib import Path
 from kimi_ref.backends.base import Backend, Options
 from kimi_ref.errors import InputError
 from kimi_ref.model import Kimi
-from kimi_ref.parity.surgery.reloading import with_config
+from kimi_ref.parity.run.reloading import with_config
 from kimi_ref.settings import apply_settings
 from kimi_ref.weights.loading.loader import origin_of
 

@@ -17,7 +17,7 @@ def run(args: argparse.Namespace) -> int:
 
     from kimi_ref import diff, load, trace
     from kimi_ref.parity.mistakes import plant
-    from kimi_ref.parity.taps.probing import probing_inputs
+    from kimi_ref.parity.probes.combined import probing_inputs
 
     golden, port = (load(PRESET, t, seed=args.seed) for t in (torch.float64, torch.bfloat16))
     inputs = probing_inputs(golden.config, args.seed)

@@ -8,9 +8,9 @@ from contextlib import redirect_stdout
 from dataclasses import asdict
 from typing import Any
 
+from kimi_ref.backends.kernel_checks import LIBRARIES
 from kimi_ref.cli.options import EXIT_STATUS, PRECISIONS, emit
 from kimi_ref.errors import InputError
-from kimi_ref.kernel_checks import LIBRARIES
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -46,7 +46,7 @@ def _pin(text: str) -> tuple[str, Any]:
 def run(args: argparse.Namespace) -> int:
     import torch
 
-    from kimi_ref.kernel_checks.running import pins_for, prepare, ready_checks, run_check
+    from kimi_ref.backends.kernel_checks.running import pins_for, prepare, ready_checks, run_check
 
     checks = ready_checks(args.library, args.names)
     if args.list:

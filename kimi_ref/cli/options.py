@@ -104,8 +104,8 @@ def given_inputs(args: argparse.Namespace, model: "Kimi") -> dict[str, Any]:
 
     from kimi_ref.media import preprocess
     from kimi_ref.parity.dumps import open_dump
-    from kimi_ref.parity.taps.probing import probing_inputs
-    from kimi_ref.parity.taps.tracing import inputs_of
+    from kimi_ref.parity.probes.combined import probing_inputs
+    from kimi_ref.parity.run.tracing import inputs_of
 
     if not (args.ids or args.inputs or args.images):
         return probing_inputs(model.config, args.seed)

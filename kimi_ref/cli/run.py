@@ -46,7 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from kimi_ref.parity.dumps.writer import TraceWriter
     from kimi_ref.parity.mistakes import plant
-    from kimi_ref.parity.taps.tracing import stream_trace
+    from kimi_ref.parity.run.tracing import stream_trace
 
     writer = TraceWriter(args.out)  # refuses a suffix before the model is loaded
     model = load_model(args, args.precision)

@@ -13,7 +13,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from kimi_ref.parity.taps.table import tap_table
+    from kimi_ref.parity.run.taps import tap_table
     from kimi_ref.settings import apply_settings
     from kimi_ref.weights.loading.loader import read_config
 

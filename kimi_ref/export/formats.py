@@ -45,7 +45,7 @@ def _write_executorch(graph: GraphModule, path: Path) -> None:
         lowered.to_executorch().write_to_file(file)
 
 
-class Format(NamedTuple):
+class GraphFormat(NamedTuple):
     suffix: str
     write: Callable[[GraphModule, Path], None]
     modules: tuple[str, ...] = ()
@@ -54,13 +54,15 @@ class Format(NamedTuple):
 
 
 FORMATS = {
-    "pt2": Format(".pt2", _write_pt2, precisions=("float32", "float64", "bfloat16", "float16")),
-    "onnx": Format(".onnx", _write_onnx, ("onnx", "onnxscript")),
-    "executorch": Format(".pte", _write_executorch, ("executorch",), max_patches=4096),
+    "pt2": GraphFormat(
+        ".pt2", _write_pt2, precisions=("float32", "float64", "bfloat16", "float16")
+    ),
+    "onnx": GraphFormat(".onnx", _write_onnx, ("onnx", "onnxscript")),
+    "executorch": GraphFormat(".pte", _write_executorch, ("executorch",), max_patches=4096),
 }
 
 
-def get_format(name: str, precision: str) -> Format:
+def get_format(name: str, precision: str) -> GraphFormat:
     if name not in FORMATS:
         raise InputError(f"format: expected one of {', '.join(FORMATS)}, got {name!r}")
     if precision not in (precisions := FORMATS[name].precisions):

@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 from kimi_ref.common.precision import wide
 from kimi_ref.config import TextConfig
 from kimi_ref.model import Kimi
-from kimi_ref.parity.taps.table import Tap, hook
+from kimi_ref.parity.run.taps import Tap, hook
 from kimi_ref.text.cache import Cache, KDACache, MLACache
 from kimi_ref.text.layout import Layout
 from kimi_ref.vision.geometry import Geometry, plan_geometry

@@ -10,12 +10,14 @@ from kimi_ref.common.attention import ALL_QUERIES, Visible
 from kimi_ref.common.op import Op
 from kimi_ref.common.precision import upcast
 from kimi_ref.model import Kimi
-from kimi_ref.parity.surgery.reloading import in_memory
+from kimi_ref.parity.run.reloading import in_memory
 from kimi_ref.text.indexer import choose_keys, index_scores, select_keys
 from kimi_ref.text.kda import chunked_kda, recurrent_kda
 from kimi_ref.text.mlp import swiglu
 from kimi_ref.text.moe import routed_experts
 from kimi_ref.vision.encoder import attention_across_items, leaky_attention
+from kimi_ref.vision.patch_embed import position_table, position_table_by_lookup
+from kimi_ref.vision.temporal_merge import merge_patches, merge_patches_by_lookup
 from kimi_ref.weights.part import Part
 
 
@@ -69,6 +71,8 @@ TRACEABLE: dict[Callable, Callable] = {
     choose_keys: _choose_keys,
     select_keys: _choose_keys,
     leaky_attention: attention_across_items,  # its one-hot width is the number of items
+    position_table: position_table_by_lookup,
+    merge_patches: merge_patches_by_lookup,
 }
 
 

@@ -22,7 +22,7 @@ from kimi_ref.export.toolchains import toolchain
 from kimi_ref.files import staged
 from kimi_ref.limits import LIMITS
 from kimi_ref.model import Kimi
-from kimi_ref.parity.taps.table import Tap, tap_table
+from kimi_ref.parity.run.taps import Tap, tap_table
 from kimi_ref.progress import progress
 from kimi_ref.weights.loading.loader import origin_of, require_golden
 from kimi_ref.weights.names import parameter_shapes

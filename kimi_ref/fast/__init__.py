@@ -9,4 +9,6 @@ A reader who wants the maths can skip this package. The model runs these by defa
     text.indexer.choose_keys                  attention.choose_in_blocks
     vision.encoder.attention_within_items     tower.item_attention
     vision.encoder.attention_across_items     tower.leaky_attention
+    vision.patch_embed.position_table         tables.resample_table
+    vision.temporal_merge.merge_patches       tables.temporal_merge
 """

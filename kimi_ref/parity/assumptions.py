@@ -9,10 +9,10 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from kimi_ref.parity.judge.aligning import AlignedDump
-from kimi_ref.parity.judge.precision import declaring, recorded_declarations
-from kimi_ref.parity.judge.replay import Arithmetic
-from kimi_ref.parity.judging import judge_dump
+from kimi_ref.parity.anchoring.aligned import AlignedDump
+from kimi_ref.parity.anchoring.precision import declaring, recorded_declarations
+from kimi_ref.parity.arithmetic.twins import Arithmetic
+from kimi_ref.parity.judging import Manner, judge_dump
 from kimi_ref.parity.report import Report
 from kimi_ref.progress import note
 
@@ -46,13 +46,12 @@ def _shows_its_rounding(without: Report, declared: Report) -> bool:
 class Judge:
     dump: AlignedDump
     dtypes: Mapping[str, torch.dtype | None]  # by half of the model; None where it does not show
-    distributed: bool
-    interactive: bool
+    manner: Manner
 
     def _assuming(self, unknown: torch.dtype, declared: Iterable[str], diagnose: bool) -> Report:
         assumed = Arithmetic({half: dtype or unknown for half, dtype in self.dtypes.items()})
         honest = declaring(self.dump, assumed, declared)
-        return judge_dump(self.dump, honest, diagnose, self.distributed, self.interactive)
+        return judge_dump(self.dump, honest, diagnose, self.manner)
 
     def _declaring(self, declared: tuple[str, ...], diagnose: bool) -> Report:
         known = all(self.dtypes.values())
@@ -64,7 +63,10 @@ class Judge:
             return lenient
         report, dump = between(strict, lenient, UNKNOWN_PRECISION), self.dump
         taps = (
-            replace(tap, taps_to_add=(dump.units[dump.table[tap.tap].unit].output or "logits",))
+            replace(
+                tap,
+                taps_to_add=(dump.graph.units[dump.graph.table[tap.tap].unit].output or "logits",),
+            )
             if before.status == "fail"
             else tap
             for before, tap in zip(strict.taps, report.taps, strict=True)
@@ -86,13 +88,14 @@ class Judge:
             return strict
         # A known mistake that reproduces the error settles it, so that is always looked for.
         if not strict.diagnosed:
-            explained = replace(self, interactive=False)._declaring(declared, True).explanations
+            quiet = replace(self, manner=self.manner._replace(interactive=False))
+            explained = quiet._declaring(declared, True).explanations
         else:
             explained = strict.explanations
         if explained:
             return strict
         flags = " ".join(f"--declare {name}" for name in names)
-        if self.interactive and diagnose:
+        if self.manner.interactive and diagnose:
             note(f"That failure may be the rounding that the config asks for: {flags}.")
         if lenient.failures and strict.diagnosed:
             lenient = self._declaring(declared + names, True)

@@ -8,24 +8,25 @@ import torch
 
 from kimi_ref.errors import InputError
 from kimi_ref.model import Kimi
+from kimi_ref.parity.anchoring.precision import Precision, backend_precision
+from kimi_ref.parity.anchoring.question import contradictions
+from kimi_ref.parity.anchoring.reading import align
+from kimi_ref.parity.arithmetic.declarations import checked_declarations
 from kimi_ref.parity.assumptions import Judge, between, failing
 from kimi_ref.parity.dumps import Dump, open_dump, with_inferred_names
 from kimi_ref.parity.dumps.entry import Entry
 from kimi_ref.parity.dumps.inputs import ALIASES, INPUTS, input_names
-from kimi_ref.parity.judge.aligning import AlignedDump
-from kimi_ref.parity.judge.declarations import checked_declarations
-from kimi_ref.parity.judge.precision import Precision, backend_precision
-from kimi_ref.parity.judge.question import contradictions
+from kimi_ref.parity.judging import Manner
 from kimi_ref.parity.kit.probe_dumps import ProbeDump, kit_around
 from kimi_ref.parity.pixels.judge import judge_pixels
 from kimi_ref.parity.port_weights import WeightResult, compare_weights
 from kimi_ref.parity.port_weights.opening import open_port
 from kimi_ref.parity.report import Failure, Report, TapResult
+from kimi_ref.parity.run.case import Case, plan_case, read_inputs
+from kimi_ref.parity.run.reloading import unrounded
+from kimi_ref.parity.run.taps import tap_table
+from kimi_ref.parity.run.units import exact_float32
 from kimi_ref.parity.sampling import sampled
-from kimi_ref.parity.surgery.reloading import unrounded
-from kimi_ref.parity.taps.inputs import Case, plan_case, read_inputs
-from kimi_ref.parity.taps.table import tap_table
-from kimi_ref.parity.taps.units import exact_float32
 from kimi_ref.weights.loading.loader import origin_of, require_golden
 from kimi_ref.weights.part import Part
 
@@ -134,9 +135,10 @@ def diff(
         in_config += open_port(model, weights, part).weights.declarations()
 
     def judged(dump: Dump) -> tuple[Report, Case]:
-        aligned = AlignedDump(model, dump, part, padded, as_given, partial)
+        aligned = align(model, dump, part, padded, as_given)
         aligned = sampled(aligned, sample) if sample else aligned
-        judge = Judge(aligned, backend_precision(aligned, precision), distributed, interactive)
+        manner = Manner(distributed, interactive, partial)
+        judge = Judge(aligned, backend_precision(aligned, precision), manner)
         return judge.report(declared, in_config, diagnose), aligned.whole.case
 
     with torch.inference_mode(), exact_float32(model.device), opened.naming_errors():
@@ -144,8 +146,8 @@ def diff(
             report = Report(taps=(), precision={}, part="the preprocessing")
         else:
             report, case = judged(opened)
-            if report.verdict == "fail" and case.media_by_arrival:
-                owners = Entry.of("media_requests", torch.tensor(case.media_by_arrival))
+            if report.verdict == "fail" and (arrival := case.media_doubts.by_arrival):
+                owners = Entry.of("media_requests", torch.tensor(arrival))
                 other, _ = judged(opened.with_entries({owners.spelling: owners}))
                 if failing(other) < failing(report):
                     report = between(report, other, WHOSE_PICTURES)

@@ -2,24 +2,34 @@
 
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from kimi_ref.errors import InputError
+from kimi_ref.parity.anchoring.aligned import AlignedDump
+from kimi_ref.parity.anchoring.coverage import judged_part, overlooked
+from kimi_ref.parity.anchoring.ranks import map_over_ranks
+from kimi_ref.parity.anchoring.replay import state_before
+from kimi_ref.parity.anchoring.runs import Runs
+from kimi_ref.parity.anchoring.unrecognised import unrecognised
+from kimi_ref.parity.anchoring.verdicts import judge_tap
+from kimi_ref.parity.arithmetic.twins import Arithmetic
 from kimi_ref.parity.diagnosis.failures import Diagnoser, FailingTap, distinct_failures
 from kimi_ref.parity.diagnosis.patterns import error_map
 from kimi_ref.parity.dtypes import dtype_name
-from kimi_ref.parity.judge.aligning import AlignedDump
-from kimi_ref.parity.judge.coverage import judged_part, overlooked
-from kimi_ref.parity.judge.ranks import map_over_ranks
-from kimi_ref.parity.judge.replay import Arithmetic
-from kimi_ref.parity.judge.runs import Runs
-from kimi_ref.parity.judge.spans import Spans
 from kimi_ref.parity.judge.stage import Stage
-from kimi_ref.parity.judge.verdicts import judge_tap
+from kimi_ref.parity.probes.idle import exercised_and_idle
 from kimi_ref.parity.report import Report, TapResult
 from kimi_ref.parity.report.results import set_aside_label
-from kimi_ref.parity.taps.idle import exercised_and_idle
+from kimi_ref.parity.run.units import State
 from kimi_ref.progress import progress
+
+
+class Manner(NamedTuple):
+    """Those of `diff`'s options that hold for every pass."""
+
+    distributed: bool = False
+    interactive: bool = False
+    partial: bool = False
 
 
 @dataclass
@@ -31,20 +41,20 @@ class _SpanResults:
 
 
 def _judge_span(
-    spans: Spans, honest: Arithmetic, diagnoser: Diagnoser, units: range
+    dump: AlignedDump, honest: Arithmetic, diagnoser: Diagnoser, units: range
 ) -> _SpanResults:
-    dump, found = spans.dump, _SpanResults()
-    runs = Runs(dump, honest, units.start, spans.state_before(units.start))
+    found = _SpanResults()
+    runs = Runs(dump, honest, units.start, state_before(dump, units.start) or State())
     for index in units:
         runs.extend()
-        for tap in (tap for tap in dump.held_in[index] if dump.part.holds(tap.module)):
+        for tap in (tap for tap in dump.graph.held_in[index] if dump.graph.part.holds(tap.module)):
             result, outcome = judge_tap(runs, tap)
             found.taps.append(result)
             if outcome and result.status == "fail":
                 if not diagnoser.distinct and isinstance(outcome.stage, Stage):
                     found.error_map = error_map(dump, tap, outcome.stage)
                 found.failing.append(diagnoser.examine(runs, tap, outcome, result))
-        for tap in dump.choices_in[index]:
+        for tap in dump.graph.choices_in[index]:
             if (choice := runs.golden.choices.get(tap.name)) and not choice.of_keys:
                 found.chosen.append(choice.used[dump.frame(tap).real].unique().tolist())
     return found
@@ -53,34 +63,39 @@ def _judge_span(
 def _sampled(dump: AlignedDump) -> tuple[int, int] | None:
     if dump.whole is dump:
         return None
-    some, every = (int(x.frame_of("tokens").real.sum()) for x in (dump, dump.whole))
+    some, every = (int(x.frames["tokens"].real.sum()) for x in (dump, dump.whole))
     return some, every
 
 
-def judge_dump(
-    dump: AlignedDump, honest: Arithmetic, diagnose: bool, distributed: bool, interactive: bool
-) -> Report:
+def judge_dump(dump: AlignedDump, honest: Arithmetic, diagnose: bool, manner: Manner) -> Report:
     # A rank knows only its own spans, so it cannot tell which failure is the first.
-    spans, diagnoser = Spans(dump), Diagnoser(diagnose, interactive and not distributed)
-    judge_span = partial(_judge_span, spans, honest, diagnoser)
-    if distributed:
-        results = map_over_ranks(judge_span, spans.ranges)
+    spans, diagnoser = (
+        dump.graph.spans(),
+        Diagnoser(diagnose, manner.interactive and not manner.distributed),
+    )
+    judge_span = partial(_judge_span, dump, honest, diagnoser)
+    if manner.distributed:
+        results = map_over_ranks(judge_span, spans)
     else:
-        results = [judge_span(units) for units in progress(spans.ranges, "judging")]
+        results = [judge_span(units) for units in progress(spans, "judging")]
     taps = [tap for span in results for tap in span.taps]
     # A first tap that is a module's input starts the judging, if it cannot itself be judged.
-    if taps[0].status == "inconclusive" and dump.table[taps[0].tap].kind == "input" and taps[1:]:
+    if (
+        taps[0].status == "inconclusive"
+        and dump.graph.table[taps[0].tap].kind == "input"
+        and taps[1:]
+    ):
         taps[0] = TapResult(name=taps[0].name, tap=taps[0].tap, status="given")
     if all(tap.status == "given" for tap in taps):
         raise InputError(
             "nothing to judge: its taps depend on inputs that it lacks. With attention residuals, "
             "a layer also reads the embedding and the layers that end each earlier block"
         )
-    halves = {dump.units[tap.unit].half for tap in dump.judged}
+    halves = {dump.graph.units[tap.unit].half for tap in dump.graph.judged}
     failures = distinct_failures(tap for span in results for tap in span.failing)
     chosen = [experts for span in results for experts in span.chosen]
     exercised, idle = exercised_and_idle(
-        dump.model.config, dump.whole.case, dump.part.only, chosen, dump.judged
+        dump.model.config, dump.whole.case, dump.graph.part.only, chosen, dump.graph.judged
     )
     set_aside = dict(dump.source.set_aside)
     return Report(
@@ -94,9 +109,10 @@ def judge_dump(
         failures=tuple(sorted(failures, key=lambda failure: -failure.size)),
         sampled=_sampled(dump),
         diagnosed=diagnoser.search,
-        doubt=overlooked(dump, taps),
+        doubt=overlooked(dump, taps, manner.partial),
         exercised=exercised,
         idle=idle,
-        unrecognised=dump.unrecognised | {set_aside_label(*x): [] for x in set_aside.items()},
+        unrecognised=unrecognised(dump.source, dump.graph.table)
+        | {set_aside_label(*x): [] for x in set_aside.items()},
         set_aside=set_aside,
     )

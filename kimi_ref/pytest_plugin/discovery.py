@@ -79,7 +79,7 @@ def _goes_with_another(path: Path, beside: list[Path]) -> bool:
     )
 
 
-class _Search:
+class _Walk:
     def __init__(self, root: Path) -> None:
         self.root, self.seen = root, {root.resolve(), (root / CHECKPOINT).resolve()}
         self.kit, file = Kit.find(root), root / OPTIONS
@@ -181,7 +181,7 @@ def discover(root: Path) -> list[Subject]:
     if not (root / CHECKPOINT).is_dir():
         raise InputError(f"{root}: holds no {CHECKPOINT}/ folder with the model to judge against")
     try:
-        search = _Search(root)
+        search = _Walk(root)
         subjects = list({subject.name: subject for subject in search.subjects(root)}.values())
     except OSError as error:
         raise InputError(f"{error.filename}: {error.strerror}") from error

@@ -16,8 +16,8 @@ from kimi_ref.parity.dumps.engines import ENGINES
 from kimi_ref.parity.dumps.formats import READERS
 from kimi_ref.parity.kit.exercise import Exercise, exercise_of, summary
 from kimi_ref.parity.kit.folder import CHECKPOINT, Kit
+from kimi_ref.parity.probes.named import probes
 from kimi_ref.parity.report import Report
-from kimi_ref.parity.taps.probes import probes
 from kimi_ref.pytest_plugin.discovery import OPTIONS, Subject, listing
 from kimi_ref.settings import SETTINGS
 from kimi_ref.weights.loading.loader import load, read_config
@@ -27,7 +27,7 @@ from kimi_ref.weights.part import Part
 BAD_INPUT = "bad input"
 
 
-class Judged(NamedTuple):
+class Judgement(NamedTuple):
     verdict: str  # a report's, or `BAD_INPUT`
     text: str
     document: dict[str, Any]
@@ -76,14 +76,14 @@ def _result(
 
 def judge(
     root: Path, subject: Subject, failures: Path, python: str | None = None, diagnose: bool = True
-) -> Judged:
+) -> Judgement:
     """`failures` is where an artifact's failing inputs are saved."""
     try:
         result, shown = _result(root, subject, failures, python, diagnose)
     except InputError as error:
         text = "\n".join(map(printable, f"BAD INPUT: {error}".splitlines()))
-        return Judged(BAD_INPUT, text, {"error": str(error)})
-    return Judged(result.verdict, str(result), result.to_dict(), shown)
+        return Judgement(BAD_INPUT, text, {"error": str(error)})
+    return Judgement(result.verdict, str(result), result.to_dict(), shown)
 
 
 def overview(

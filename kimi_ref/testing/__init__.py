@@ -1,6 +1,6 @@
 """For kernel authors: Hypothesis strategies, and checks against the golden functions."""
 
-from kimi_ref.interpreter import interpret_triton
+from kimi_ref.backends.interpreter import interpret_triton
 from kimi_ref.testing.calls import KernelMismatch
 from kimi_ref.testing.compare import assert_close
 from kimi_ref.testing.kernel_cases import KernelCase, cases, choices

@@ -46,7 +46,7 @@ def _named_outputs(result: Any, mechanism: Mechanism) -> dict[str, Tensor]:
     return {names[n] if n < len(names) else f"output {n}": x for n, x in enumerate(leaves)}
 
 
-class Call(NamedTuple):
+class KernelCall(NamedTuple):
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     names: tuple[str, ...]  # of the positional arguments
@@ -62,11 +62,11 @@ class Call(NamedTuple):
             if isinstance(leaf, Tensor)
         }
 
-    def cast(self, fn: Callable[[Any], Any]) -> "Call":
+    def cast(self, fn: Callable[[Any], Any]) -> "KernelCall":
         args, kwargs = tree_map(fn, (self.args, self.kwargs))
-        return Call(args, kwargs, self.names)
+        return KernelCall(args, kwargs, self.names)
 
-    def map(self, fn: Callable[[Tensor], Tensor]) -> "Call":
+    def map(self, fn: Callable[[Tensor], Tensor]) -> "KernelCall":
         return self.cast(lambda x: fn(x) if isinstance(x, Tensor) else x)
 
     def run(

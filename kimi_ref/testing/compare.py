@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from kimi_ref.errors import InputError
-from kimi_ref.testing.calls import GRADIENT, Call, KernelMismatch, is_float
+from kimi_ref.testing.calls import GRADIENT, KernelCall, KernelMismatch, is_float
 from kimi_ref.testing.judging import judge_choice, judge_values
 from kimi_ref.testing.mechanisms import as_mechanism
 from kimi_ref.testing.mechanisms.base import Mechanism
@@ -74,7 +74,7 @@ def check_call(
     __tracebackhide__ = True
     if mechanism.outputs[0] in mechanism.ignored:
         raise InputError(f"ignore: {mechanism.outputs[0]} is the result that must be judged")
-    call = Call(args, kwargs, _argument_names(mechanism.golden, len(args)))
+    call = KernelCall(args, kwargs, _argument_names(mechanism.golden, len(args)))
     pristine = call.map(lambda x: x.detach().cpu().clone(memory_format=torch.contiguous_format))
     with torch.device("cpu"):
         twins = Twins(mechanism, pristine, backward, tf32)
@@ -122,7 +122,7 @@ class _Poisoned(TorchFunctionMode):
 def _run_kernel(
     kernel: Callable[..., Any],
     mechanism: Mechanism,
-    call: Call,
+    call: KernelCall,
     cotangents: Mapping[str, Tensor] | None,
 ) -> dict[str, Tensor]:
     inputs = call.tensors()

@@ -9,15 +9,15 @@ import torch
 from torch import Tensor
 
 from kimi_ref.common.precision import wide
+from kimi_ref.parity.anchoring.verdicts import HOPELESS
 from kimi_ref.parity.judge.choice_tests import ChoiceStage
 from kimi_ref.parity.judge.choices import Choice
 from kimi_ref.parity.judge.noise import tail_for
+from kimi_ref.parity.judge.rounding import rounding
 from kimi_ref.parity.judge.stage import Components, Stage
 from kimi_ref.parity.judge.value_tests import row_shares, run_tests
-from kimi_ref.parity.judge.verdicts import HOPELESS
 from kimi_ref.parity.report.results import Measure
-from kimi_ref.parity.rounding import rounding
-from kimi_ref.testing.calls import GRADIENT, Call, KernelMismatch, to_float64
+from kimi_ref.testing.calls import GRADIENT, KernelCall, KernelMismatch, to_float64
 from kimi_ref.testing.twins import Twins
 
 QUESTIONS = 1000  # for each row and channel: a few tests, on each of a search's cases
@@ -143,7 +143,7 @@ def judge_choice(chosen: Tensor, twins: Twins) -> None:
     """Raises unless round-off could have led the golden function to choose these too."""
     __tracebackhide__ = True
 
-    def choice(call: Call) -> Choice:
+    def choice(call: KernelCall) -> Choice:
         assert twins.mechanism.choice
         return twins.mechanism.choice(twins.golden["chosen"], **call.arguments())
 

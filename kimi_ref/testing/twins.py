@@ -16,8 +16,8 @@ from torch.utils._pytree import tree_leaves
 
 from kimi_ref.common.precision import wide
 from kimi_ref.errors import InputError
-from kimi_ref.parity.rounding import rounding
-from kimi_ref.testing.calls import Call, is_float, to_float64
+from kimi_ref.parity.judge.rounding import rounding
+from kimi_ref.testing.calls import KernelCall, is_float, to_float64
 from kimi_ref.testing.mechanisms.base import Mechanism, RoundOff
 
 _SATURATING = (torch.tanh, Tensor.tanh, torch.sigmoid, Tensor.sigmoid, F.softplus, F.silu)
@@ -40,7 +40,7 @@ class _RoundedDerivatives(TorchFunctionMode):
 class Twins:
     """`call` holds the kernel's own inputs, on the CPU."""
 
-    def __init__(self, mechanism: Mechanism, call: Call, backward: bool, tf32: bool) -> None:
+    def __init__(self, mechanism: Mechanism, call: KernelCall, backward: bool, tf32: bool) -> None:
         self.mechanism, self.call, self.tf32 = mechanism, call, tf32
         self.generator, self.cotangents = torch.Generator().manual_seed(0), dict[str, Tensor]()
         self._rough: list[dict[str, Tensor]] = []
@@ -87,7 +87,7 @@ class Twins:
         run = partial(self.call.run, mechanism=self.mechanism, cotangents=self.cotangents)
         return [self.plain, *map(run, self.mechanism.other_forms)]
 
-    def perturbed(self) -> Call:
+    def perturbed(self) -> KernelCall:
         def perturb(leaf: Any) -> Any:
             if not is_float(leaf):
                 return to_float64(leaf)

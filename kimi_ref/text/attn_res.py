@@ -33,19 +33,7 @@ def mix_residuals(
     return (scores.softmax(0) * entries).sum(0).to(running.dtype)
 
 
-class ReadsResiduals(nn.Module):
-    """A module that reads the stream. Checkpoints give a mix's weights no module of their own:
-    those of the mix "mlp" are the layer's `mlp_res_norm` and `mlp_res_proj`."""
-
-    def add_mix(self, name: str, config: TextConfig) -> None:
-        if config.block_size:
-            self.add_module(f"{name}_res_norm", RMSNorm(config.width, config.norm_eps))
-            self.add_module(f"{name}_res_proj", nn.Linear(config.width, 1, bias=False))
-            self.add_module(f"{name}_mix", Op(mix_residuals, eps=config.norm_eps))
-
-    def read(self, name: str, x: Tensor, blocks: Blocks) -> Tensor:
-        """The mix of the blocks and the running sum x, which is x itself if there are no blocks."""
-        if not blocks:
-            return x
-        norm, query = getattr(self, f"{name}_res_norm"), getattr(self, f"{name}_res_proj")
-        return getattr(self, f"{name}_mix")(blocks, x, norm.weight, query.weight)
+def residual_mix(config: TextConfig) -> tuple[RMSNorm, nn.Linear, Op]:
+    """The norm, the query and the mix. Checkpoints give them no module of their own."""
+    norm, query = RMSNorm(config.width, config.norm_eps), nn.Linear(config.width, 1, bias=False)
+    return norm, query, Op(mix_residuals, eps=config.norm_eps)

@@ -65,37 +65,14 @@ def expert_weights(
     return weights * scale
 
 
-def routing_steps(c: MoEConfig) -> tuple[Op, Op, Op]:
-    """The functions that score, choose and weigh, each with its constants from the config."""
-    score = Op(router_scores, scoring=c.scoring)
-    choose = Op(
-        choose_experts,
-        top_k=c.top_k,
-        groups=c.groups,
-        top_groups=c.top_groups,
-        excluded=c.excluded_score,
-    )
-    weigh = Op(expert_weights, renormalize=c.renormalize, scale=c.routed_scale)
-    return score, choose, weigh
-
-
 @checks.route
-def route(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor,
-    config: MoEConfig,
-    *,
-    steps: tuple[Op, Op, Op] | None = None,
-) -> tuple[Tensor, Tensor]:
-    """The whole router: x [N, D]; weight [E, D]; bias [E] -> chosen [N, k] and w [N, k]
-
-    `Router` passes its own `steps`, so that their hooks run.
-    """
-    score, choose, weigh = steps or routing_steps(config)
-    s = score(x, weight)
-    chosen = choose(s + bias)
-    return chosen, weigh(s + bias if config.bias_in_weights else s, chosen)
+def route(x: Tensor, weight: Tensor, bias: Tensor, config: MoEConfig) -> tuple[Tensor, Tensor]:
+    """The whole router: x [N, D]; weight [E, D]; bias [E] -> chosen [N, k] and w [N, k]"""
+    c = config
+    s = router_scores(x, weight, c.scoring)
+    chosen = choose_experts(s + bias, c.top_k, c.groups, c.top_groups, c.excluded_score)
+    s = s + bias if c.bias_in_weights else s
+    return chosen, expert_weights(s, chosen, c.renormalize, c.routed_scale)
 
 
 @checks.routed_experts
@@ -124,18 +101,29 @@ def routed_experts(
 
 
 class Router(KeepsFloat32):
+    """`route`, with each of its three steps as a seam."""
+
     float32 = ("e_score_correction_bias",)
 
     def __init__(self, width: int, config: MoEConfig) -> None:
         super().__init__()
-        self.config = config
-        self.weight = nn.Parameter(torch.zeros(config.experts, width))
-        self.e_score_correction_bias = nn.Parameter(torch.zeros(config.experts))
-        self.score, self.choose, self.weigh = routing_steps(config)
+        self.config = c = config
+        self.weight = nn.Parameter(torch.zeros(c.experts, width))
+        self.e_score_correction_bias = nn.Parameter(torch.zeros(c.experts))
+        self.score = Op(router_scores, scoring=c.scoring)
+        self.choose = Op(
+            choose_experts,
+            top_k=c.top_k,
+            groups=c.groups,
+            top_groups=c.top_groups,
+            excluded=c.excluded_score,
+        )
+        self.weigh = Op(expert_weights, renormalize=c.renormalize, scale=c.routed_scale)
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        steps = self.score, self.choose, self.weigh
-        return route(x, self.weight, self.e_score_correction_bias, self.config, steps=steps)
+        s, bias = self.score(x, self.weight), self.e_score_correction_bias
+        chosen = self.choose(s + bias)
+        return chosen, self.weigh(s + bias if self.config.bias_in_weights else s, chosen)
 
 
 class Experts(nn.Module):

@@ -21,7 +21,7 @@ from kimi_ref.fast.tower import item_attention, leaky_attention
 from kimi_ref.vision.geometry import Geometry
 from kimi_ref.vision.patch_embed import PatchEmbed
 from kimi_ref.vision.rope2d import rope2d
-from kimi_ref.vision.temporal_merge import temporal_merge
+from kimi_ref.vision.temporal_merge import merge_patches, merge_patches_by_lookup
 
 
 @checks.item_attention
@@ -89,9 +89,9 @@ class VisionTower(nn.Module):
         super().__init__()
         self.patch_embed = PatchEmbed(config)
         self.encoder = Encoder(config)
-        self.merge = Op(temporal_merge)
+        self.merge = Op(merge_patches, tuned=merge_patches_by_lookup, block=config.merge_size)
 
     def forward(self, patches: Tensor, geometry: Geometry) -> Tensor:
         """patches [N, 3, P, P] -> [M, 4, D]"""
         x = self.encoder(self.patch_embed(patches, geometry), geometry)
-        return self.merge(x, geometry.merge_index, geometry.merge_weight)
+        return self.merge(x, geometry)

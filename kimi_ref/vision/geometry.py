@@ -1,38 +1,35 @@
-"""Everything that depends on the grids, worked out before the tower runs.
+"""Where each patch lies: in which item, frame, row and column.
 
-The tower then only gathers and multiplies, so one exported graph serves any grids.
+An item's grid is (t, h, w): its frames, and the rows and columns of patches in each. Its patches
+come frame by frame and row by row, and the items follow one another.
 """
 
 from typing import NamedTuple
 
 import torch
-from einops import rearrange, repeat
 from torch import Tensor
 
 from kimi_ref.common.precision import wide
 from kimi_ref.config import InputError, VisionConfig
+from kimi_ref.fast.tables import merge_lookup, table_lookup
 
 
 class Geometry(NamedTuple):
     item: Tensor  # [N] which item a patch belongs to; -1 in the padding of a patch buffer
     time: Tensor  # [N] 0 in a still, 1 + the frame in a clip
     position: Tensor  # [N, 2] row and column
-    table_index: Tensor  # [N, 4 or 16] the entries of the flattened position table that it reads
-    table_weight: Tensor  # [N, 4 or 16] the interpolation weight of each
-    merge_index: Tensor  # [M, 4, max_frames] the patches that make up each token
-    merge_weight: Tensor  # [M, max_frames] 1 / frames, and 0 past an item's last frame
+    # Only the tuned forms read these; see `kimi_ref.fast.tables`.
+    table_index: Tensor
+    table_weight: Tensor
+    merge_index: Tensor
+    merge_weight: Tensor
 
-
-def resampling_taps(old: int, new: int, mode: str, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """Indices and weights [new, 2 or 4] that resample one axis as `F.interpolate` does."""
-    centre = (torch.arange(new, dtype=dtype) + 0.5) * (old / new) - 0.5
-    index = centre.floor()[:, None] + torch.tensor([0, 1] if mode == "bilinear" else [-1, 0, 1, 2])
-    d = (index - centre[:, None]).abs()
-    if mode == "bilinear":
-        weight = 1 - d
-    else:  # Keys' cubic with a = -0.75
-        weight = torch.where(d <= 1, (1.25 * d - 2.25) * d * d + 1, -0.75 * (d - 1) * (d - 2) ** 2)
-    return index.long().clamp(0, old - 1), weight
+    @property
+    def grids(self) -> list[tuple[int, int, int]]:
+        """The (t, h, w) of each item, which its last patch gives away."""
+        last = self.item[self.item >= 0].bincount().cumsum(0) - 1
+        corners = zip(self.time[last].tolist(), self.position[last].tolist(), strict=True)
+        return [(max(time, 1), row + 1, column + 1) for time, (row, column) in corners]
 
 
 def checked_grids(grid_thws: Tensor, config: VisionConfig) -> list[list[int]]:
@@ -65,24 +62,11 @@ def _item(
     number: int, first: int, grid: list[int], config: VisionConfig, dtype: torch.dtype
 ) -> Geometry:
     """The geometry of item `number` alone, whose patches start at index `first`."""
-    t, h, w = grid
     frame, row, column = torch.cartesian_prod(*map(torch.arange, grid)).unbind(1)
-    table_h, table_w = config.table_size
-    rows, row_weight = resampling_taps(table_h, h, config.interpolation, dtype)
-    columns, column_weight = resampling_taps(table_w, w, config.interpolation, dtype)
-    frames = torch.arange(config.max_frames)
-    patches = first + torch.arange(t * h * w).view(t, h, w)[frames.clamp(max=t - 1)]
-    a, b = config.merge_size
-    merge_index = rearrange(patches, "t (h a) (w b) -> (h w) (a b) t", a=a, b=b)
-    return Geometry(
-        item=torch.full_like(frame, number),
-        time=(frame + 1) * (t > 1),
-        position=torch.stack([row, column], dim=1),
-        table_index=(rows[row, :, None] * table_w + columns[column, None]).flatten(1),
-        table_weight=(row_weight[row, :, None] * column_weight[column, None]).flatten(1),
-        merge_index=merge_index,
-        merge_weight=repeat((frames < t).to(dtype) / t, "t -> m t", m=len(merge_index)),
-    )
+    item, time = torch.full_like(frame, number), (frame + 1) * (grid[0] > 1)
+    position, table = torch.stack([row, column], dim=1), table_lookup(grid, config, dtype)
+    merge_index, merge_weight = merge_lookup(grid, config, dtype)
+    return Geometry(item, time, position, *table, first + merge_index, merge_weight)
 
 
 def plan_geometry(

@@ -5,15 +5,16 @@
 The learned position table is first resized to the item's grid. A still image has no time term.
 """
 
-from functools import reduce
-
 import torch
 import torch.nn.functional as F
+from einops import rearrange, repeat
 from torch import Tensor, nn
 
 from kimi_ref.common import checks
 from kimi_ref.common.op import Op
+from kimi_ref.common.precision import upcast, wide
 from kimi_ref.config import VisionConfig
+from kimi_ref.fast.tables import resample_table
 from kimi_ref.vision.geometry import Geometry
 
 
@@ -23,14 +24,22 @@ def project_patches(patches: Tensor, weight: Tensor, bias: Tensor | None = None)
     return F.linear(patches.flatten(1), weight.flatten(1), bias)
 
 
-def resample_table(table: Tensor, index: Tensor, weight: Tensor) -> Tensor:
-    """The resized table at each patch: a weighted sum of 4 entries (bilinear) or 16 (bicubic).
+def position_table(table: Tensor, geometry: Geometry, mode: str) -> Tensor:
+    """Resize the table to each item's grid, as if it were an image. Every frame gets the same.
 
-    table [rows, columns, D]; index, weight [N, 4 or 16] from the `Geometry` -> [N, D]
+    table [rows, columns, D] -> [N, D]
     """
-    entries = table.flatten(0, 1)
-    terms = (entries[index[:, i]] * weight[:, i, None] for i in range(index.shape[1]))
-    return reduce(torch.add, terms).to(table.dtype)
+    image, items = rearrange(upcast(table), "h w d -> 1 d h w"), []
+    for t, h, w in geometry.grids:
+        resized = F.interpolate(image, (h, w), mode=mode)
+        items.append(repeat(resized, "1 d h w -> (t h w) d", t=t))
+    padding = int((geometry.item < 0).sum())
+    return F.pad(torch.cat(items), (0, 0, 0, padding)).to(table.dtype)
+
+
+def position_table_by_lookup(table: Tensor, geometry: Geometry, mode: str) -> Tensor:
+    """The tuned form of `position_table`."""
+    return resample_table(table, geometry.table_index, geometry.table_weight)
 
 
 def time_embedding(time: Tensor, width: int, dtype: torch.dtype) -> Tensor:
@@ -58,12 +67,14 @@ class PositionEmbedding(nn.Module):
     def __init__(self, config: VisionConfig) -> None:
         super().__init__()
         self.weight = nn.Parameter(torch.zeros(*config.table_size, config.width))
-        self.resample = Op(resample_table)
+        self.resample = Op(
+            position_table, tuned=position_table_by_lookup, mode=config.interpolation
+        )
         self.time = Op(time_embedding, width=config.width)
 
     def forward(self, x: Tensor, geometry: Geometry) -> Tensor:
-        space = self.resample(self.weight, geometry.table_index, geometry.table_weight)
-        time = self.time(geometry.time, dtype=geometry.table_weight.dtype)
+        space = self.resample(self.weight, geometry)
+        time = self.time(geometry.time, dtype=wide(space.dtype))
         return x + (space + time.to(x.dtype))
 
 

@@ -3,8 +3,8 @@ import pytest
 import kimi_ref
 from kimi_ref.backends import Options
 from kimi_ref.backends.transformers import TransformersBackend
-from kimi_ref.parity.taps.probing import probing_inputs
-from kimi_ref.parity.taps.table import tap_table
+from kimi_ref.parity.probes.combined import probing_inputs
+from kimi_ref.parity.run.taps import tap_table
 from tests.backends.foreign_faults import FAULTS
 
 pytestmark = pytest.mark.parity

@@ -13,7 +13,7 @@ from kimi_ref.backends.checking.drawing import shapes
 from kimi_ref.backends.transformers import TransformersBackend, to_transformers
 from kimi_ref.cli import main
 from kimi_ref.parity.dumps.inputs import ALIASES, INPUTS
-from kimi_ref.parity.taps.table import tap_table
+from kimi_ref.parity.run.taps import tap_table
 from kimi_ref.presets import get_preset
 from kimi_ref.settings import replace_field
 from kimi_ref.testing import presets

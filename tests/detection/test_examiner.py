@@ -15,8 +15,8 @@ from benchmarks.detection.inputs import inputs_of
 from benchmarks.detection.models import golden_model
 from benchmarks.detection.recipes import Recipe, recipe_of
 from benchmarks.detection.runs import trial
-from kimi_ref.parity.surgery.copies import copy_of
-from kimi_ref.parity.taps.table import tap_table
+from kimi_ref.parity.run.copies import copy_of
+from kimi_ref.parity.run.taps import tap_table
 
 golden_model = cache(golden_model)
 

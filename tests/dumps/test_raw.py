@@ -11,7 +11,7 @@ import kimi_ref
 from kimi_ref import InputError
 from kimi_ref.parity.dumps import open_dump
 from kimi_ref.parity.dumps.raw import C_HEADER, write_raw
-from kimi_ref.parity.taps.tracing import inputs_of
+from kimi_ref.parity.run.tracing import inputs_of
 from tests.dumps.same import assert_same
 
 IDS = torch.tensor([[5, 253, 9, 1], [0, 4, 253, 8]])

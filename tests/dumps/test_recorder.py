@@ -9,7 +9,7 @@ import kimi_ref
 from kimi_ref import InputError, record
 from kimi_ref.parity.dumps import open_dump
 from kimi_ref.parity.dumps.inputs import ALIASES, INPUTS
-from kimi_ref.parity.taps.table import tap_table
+from kimi_ref.parity.run.taps import tap_table
 from tests.dumps.same import assert_same
 from tests.media.pictures import noise
 

@@ -6,7 +6,7 @@ import torch
 
 import kimi_ref
 from kimi_ref.parity.dumps.inputs import INPUTS
-from kimi_ref.parity.taps.probing import probing_inputs
+from kimi_ref.parity.probes.combined import probing_inputs
 
 LAYER = "language_model.model.layers.{}".format
 

@@ -5,9 +5,9 @@ import torch
 import torch.nn.functional as F
 
 import kimi_ref
-from kimi_ref.parity.judge.declarations import to_fp4, to_fp8, to_int8
-from kimi_ref.parity.surgery.copies import copy_of
-from kimi_ref.parity.surgery.edits import (
+from kimi_ref.parity.arithmetic.declarations import to_fp4, to_fp8, to_int8
+from kimi_ref.parity.run.copies import copy_of
+from kimi_ref.parity.run.edits import (
     change_arguments,
     change_input,
     change_output,

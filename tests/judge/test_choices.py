@@ -4,10 +4,10 @@ import pytest
 import torch
 
 import kimi_ref
+from benchmarks.detection.engines import wrap
 from benchmarks.detection.ports import honest_port
 from benchmarks.detection.trials import drawn_inputs, model_of
-from kimi_ref.parity.surgery.copies import copy_of
-from kimi_ref.parity.surgery.edits import wrap
+from kimi_ref.parity.run.copies import copy_of
 from tests.judge.runs import LAYER, ids, model, only, probed
 
 GATE = "model.layers.1.mlp.gate"

@@ -5,8 +5,8 @@ import torch
 
 import kimi_ref
 from kimi_ref.parity.dumps.inputs import INPUTS
-from kimi_ref.parity.surgery.copies import copy_of
-from kimi_ref.parity.surgery.edits import change_input, change_output
+from kimi_ref.parity.run.copies import copy_of
+from kimi_ref.parity.run.edits import change_input, change_output
 from tests.judge.runs import LAYER, ids, model, only
 
 

@@ -13,9 +13,9 @@ from benchmarks.detection.trials import (
     model_of,
 )
 from kimi_ref.parity.mistakes import MISTAKES, plant
-from kimi_ref.parity.surgery.copies import copy_of, independent_copy
-from kimi_ref.parity.surgery.edits import change_arguments, change_input, change_output
-from kimi_ref.parity.taps.probing import traffic_inputs
+from kimi_ref.parity.probes.combined import traffic_inputs
+from kimi_ref.parity.run.copies import copy_of, independent_copy
+from kimi_ref.parity.run.edits import change_arguments, change_input, change_output
 from tests.judge.runs import LAYER, ids, model, only
 
 # Bugs of public ports, by their number in docs/port-bugs.md.

@@ -13,11 +13,11 @@ from benchmarks.detection.engines import all_reduce
 from benchmarks.detection.recipes import recipe_of
 from benchmarks.detection.runs import trial
 from benchmarks.workloads import image
+from kimi_ref.parity.arithmetic.rough import RoughArithmetic
+from kimi_ref.parity.arithmetic.rough_kda import rough_kda
 from kimi_ref.parity.judge.noise import degrees_of_freedom
-from kimi_ref.parity.judge.rough import RoughArithmetic
-from kimi_ref.parity.judge.rough_kda import rough_kda
-from kimi_ref.parity.surgery.copies import copy_of
-from kimi_ref.parity.surgery.edits import (
+from kimi_ref.parity.run.copies import copy_of
+from kimi_ref.parity.run.edits import (
     change_arguments,
     change_input,
     change_output,

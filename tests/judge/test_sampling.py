@@ -8,10 +8,10 @@ import torch.nn.functional as F
 import kimi_ref
 from kimi_ref import InputError, plant
 from kimi_ref.cli import main
+from kimi_ref.parity.arithmetic.wide_sums import widen_sums
+from kimi_ref.parity.probes.combined import probing_inputs, traffic_inputs
+from kimi_ref.parity.run.edits import change_arguments, change_output, replace_forward
 from kimi_ref.parity.sampling import streaming
-from kimi_ref.parity.surgery.edits import change_arguments, change_output, replace_forward
-from kimi_ref.parity.surgery.wide_sums import widen_sums
-from kimi_ref.parity.taps.probing import probing_inputs, traffic_inputs
 from tests.judge.runs import LAYER, ids, model, only
 
 

@@ -10,7 +10,7 @@ import kimi_ref
 from benchmarks.detection.trials import _inputs, _up_to
 from kimi_ref.parity.diagnosis import screen, search
 from kimi_ref.parity.mistakes import MISTAKES, plant
-from kimi_ref.parity.surgery.edits import change_output
+from kimi_ref.parity.run.edits import change_output
 from kimi_ref.weights.loading import reuse
 from kimi_ref.weights.loading.loader import origin_of
 from kimi_ref.weights.loading.reuse import Matrix, Reuse, streamed_product

@@ -9,10 +9,10 @@ from torch import nn
 
 import kimi_ref
 from kimi_ref.parity.mistakes import plant
-from kimi_ref.parity.surgery import reloading
-from kimi_ref.parity.surgery.copies import copy_of, independent_copy
-from kimi_ref.parity.surgery.edits import change_arguments, intercept, watch_arguments
-from kimi_ref.parity.surgery.reloading import (
+from kimi_ref.parity.run import reloading
+from kimi_ref.parity.run.copies import copy_of, independent_copy
+from kimi_ref.parity.run.edits import change_arguments, intercept, watch_arguments
+from kimi_ref.parity.run.reloading import (
     in_memory,
     is_edited,
     unrounded,

@@ -15,10 +15,10 @@ import torch
 import kimi_ref
 from kimi_ref.cli import main
 from kimi_ref.parity import judging
+from kimi_ref.parity.arithmetic.declarations import to_fp8
 from kimi_ref.parity.diagnosis import search
-from kimi_ref.parity.judge.declarations import to_fp8
-from kimi_ref.parity.surgery.copies import copy_of
-from kimi_ref.parity.surgery.edits import change_input, find
+from kimi_ref.parity.run.copies import copy_of
+from kimi_ref.parity.run.edits import change_input, find
 from tests.judge.runs import ids, model
 
 TAP, MISTAKE = "model.layers.1.self_attn", "mla-rope-reversed"

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 import kimi_ref
 from kimi_ref import MISTAKES, InputError, Segment, plant
-from kimi_ref.parity.taps.probing import traffic_inputs
+from kimi_ref.parity.probes.combined import traffic_inputs
 from kimi_ref.text.cache import KDACache, MLACache
 from tests.judge.runs import ids, model
 

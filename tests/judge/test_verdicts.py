@@ -8,12 +8,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import kimi_ref
+from kimi_ref.parity.arithmetic.declarations import to_tf32
 from kimi_ref.parity.dumps.inputs import INPUTS
-from kimi_ref.parity.judge.declarations import to_tf32
 from kimi_ref.parity.mistakes import plant
-from kimi_ref.parity.surgery.copies import copy_of
-from kimi_ref.parity.surgery.edits import change_input, find, replace_forward, replace_weight
-from kimi_ref.parity.taps.probing import probing_inputs
+from kimi_ref.parity.probes.combined import probing_inputs
+from kimi_ref.parity.run.copies import copy_of
+from kimi_ref.parity.run.edits import change_input, find, replace_forward, replace_weight
 from kimi_ref.presets import RELEASES
 from kimi_ref.testing import presets
 from tests.judge.runs import LAYER, ids, model, only, probed

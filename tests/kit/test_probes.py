@@ -7,16 +7,16 @@ import torch
 from hypothesis import given
 
 import kimi_ref
-from kimi_ref.parity.surgery.copies import copy_of
-from kimi_ref.parity.surgery.edits import change_input, change_output
-from kimi_ref.parity.taps.idle import (
+from kimi_ref.parity.probes.idle import (
     SPLIT_LENGTH,
     TOWER,
     exercised_and_idle,
     idle_in_all,
     mechanisms,
 )
-from kimi_ref.parity.taps.inputs import plan_case
+from kimi_ref.parity.run.case import plan_case
+from kimi_ref.parity.run.copies import copy_of
+from kimi_ref.parity.run.edits import change_input, change_output
 from kimi_ref.presets import PRESETS, RELEASES, get_preset
 from kimi_ref.testing import presets
 from kimi_ref.weights.config.write import context_length

@@ -15,7 +15,7 @@ PACKAGE = Path(kimi_ref.__file__).parent
 # Each part may import those on earlier lines.
 LEVELS = [
     {"errors"},
-    {"config", "files", "interpreter", "limits", "progress"},
+    {"config", "files", "backends.interpreter", "limits", "progress"},
     {"common", "presets", "settings"},
     {"fast"},
     {"text", "vision"},
@@ -25,7 +25,6 @@ LEVELS = [
     {"parity"},
     {"export", "testing"},
     {"backends"},
-    {"kernel_checks"},
     {"pytest_plugin"},
     {"cli"},
     {"__main__"},
@@ -34,9 +33,13 @@ LEVEL = {part: level for level, parts in enumerate(LEVELS) for part in parts}
 GOLDEN = {"common", "fast", "generation", "model", "planning", "text", "vision"}
 
 
+def part_of(names):
+    return longer if (longer := ".".join(names[:2])) in LEVEL else names[0]
+
+
 def sources(parts=None):
     for path in sorted(PACKAGE.rglob("*.py")):
-        part = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
+        part = part_of(path.relative_to(PACKAGE).with_suffix("").parts)
         if part != "__init__" and (parts is None or part in parts):
             yield path, part, ast.parse(path.read_text(encoding="utf-8"))
 
@@ -60,8 +63,8 @@ def test_imports_point_one_way():
     sideways = {("files", "limits"), ("media", "weights")}
     for path, part, tree in sources():
         assert part in LEVEL, f"give {part} its place in LEVELS"
-        for package, target, *_ in (name for name in imports(tree) if len(name) > 1):
-            if package == "kimi_ref" and target in LEVEL.keys() - {part}:
+        for package, *inner in (name for name in imports(tree) if len(name) > 1):
+            if package == "kimi_ref" and (target := part_of(inner)) in LEVEL.keys() - {part}:
                 lower = LEVEL[target] < LEVEL[part] or (part, target) in sideways
                 assert lower, f"{path} imports {target}"
 

@@ -4,7 +4,8 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kimi_ref.vision.geometry import plan_geometry, resampling_taps, token_counts
+from kimi_ref.fast.tables import resampling_taps
+from kimi_ref.vision.geometry import plan_geometry, token_counts
 from kimi_ref.vision.rope2d import rope2d
 from kimi_ref.vision.temporal_merge import temporal_merge
 from tests.model.drawing import (

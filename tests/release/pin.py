@@ -31,7 +31,7 @@ from kimi_ref.parity.dumps.raw import write_raw
 from kimi_ref.parity.mistakes import MISTAKES, plant
 from kimi_ref.presets import PRESETS, RELEASES, get_preset
 from kimi_ref.testing import MECHANISM_NAMES, choices, golden
-from kimi_ref.weights.writer import write_checkpoint
+from kimi_ref.weights.writing.writer import write_checkpoint
 from tests.release import pins
 
 ROOT = Path(__file__).parents[2]

@@ -16,7 +16,7 @@ from safetensors.torch import load_file
 
 import kimi_ref
 from kimi_ref.cli import main
-from kimi_ref.weights.writer import write_checkpoint
+from kimi_ref.weights.writing.writer import write_checkpoint
 
 PINNED = sorted(path.parent for path in Path(__file__).parent.glob("*/api.json"))
 

@@ -18,7 +18,7 @@ from kimi_ref.common.attention import attention
 from kimi_ref.media import Video, count_tokens, describe, media_config
 from kimi_ref.parity.mistakes import plant
 from kimi_ref.parity.port_weights import compare_weights
-from kimi_ref.parity.probing import probing_inputs
+from kimi_ref.parity.probes.combined import probing_inputs
 from kimi_ref.presets import get_preset
 from kimi_ref.testing import KernelMismatch, assert_close, check_kernel, golden
 from kimi_ref.text.kda import kda_log_decay

@@ -5,7 +5,7 @@ import torch
 
 import kimi_ref
 from kimi_ref.fast.attention import fused_attention
-from kimi_ref.parity.surgery.edits import change_input, find, replace_forward
+from kimi_ref.parity.run.edits import change_input, find, replace_forward
 from kimi_ref.text.kda import KDA
 from kimi_ref.text.mla import MLA
 

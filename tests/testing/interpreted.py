@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from kimi_ref.interpreter import launched_kernels
+from kimi_ref.backends.interpreter import launched_kernels
 from kimi_ref.testing import KernelMismatch, check_kernel, interpret_triton
 
 interpret_triton()

@@ -9,9 +9,9 @@ from pathlib import Path
 import pytest
 import torch
 
+from kimi_ref.backends.kernel_checks import LIBRARIES, caches, fla
+from kimi_ref.backends.kernel_checks.running import ReadyCheck, pins_for, ready_checks
 from kimi_ref.cli import main
-from kimi_ref.kernel_checks import LIBRARIES, caches, fla
-from kimi_ref.kernel_checks.running import ReadyCheck, pins_for, ready_checks
 from kimi_ref.testing import KernelMismatch, cases, interpret_triton
 from tests.testing import honest
 
@@ -60,7 +60,7 @@ def absent(*args):
 def test_the_worst_outcome_decides(names, status, monkeypatch, capsys):
     kernels = {"right": honest.l2_norm, "wrong": lambda x, eps: x, "moved": absent}
     monkeypatch.setattr(fla, "CHECKS", {n: ReadyCheck("l2_norm", x) for n, x in kernels.items()})
-    monkeypatch.setattr("kimi_ref.kernel_checks.running.prepare", lambda *args: None)
+    monkeypatch.setattr("kimi_ref.backends.kernel_checks.running.prepare", lambda *args: None)
     options = ["--device=cpu", "--examples=2", "--pin=key_dim=[5]", "--no-shrink", "--json"]
     assert main(["kernels", "fla", *names, *options]) == status
     for name, outcome in json.loads(capsys.readouterr().out)["checks"].items():
@@ -80,7 +80,7 @@ def test_the_worst_outcome_decides(names, status, monkeypatch, capsys):
     ],
 )
 def test_bad_input_is_refused_by_name(words, text, monkeypatch, capsys):
-    monkeypatch.setattr("kimi_ref.kernel_checks.running.find_spec", lambda name: None)
+    monkeypatch.setattr("kimi_ref.backends.kernel_checks.running.find_spec", lambda name: None)
     assert main(["kernels", *words.split()]) == 2
     assert text in capsys.readouterr().err
 

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from kimi_ref.kernel_checks import LIBRARIES
-from kimi_ref.kernel_checks.running import ready_checks
+from kimi_ref.backends.kernel_checks import LIBRARIES
+from kimi_ref.backends.kernel_checks.running import ready_checks
 
 pytestmark = pytest.mark.parity
 ROOT = Path(__file__).parents[2]

@@ -2,8 +2,14 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from kimi_ref.weights.encoders import encode_fp8, encode_int4, encode_mxfp4
-from kimi_ref.weights.formats import decode_fp8, decode_int4, decode_mxfp4
+from kimi_ref.weights.formats import (
+    decode_fp8,
+    decode_int4,
+    decode_mxfp4,
+    encode_fp8,
+    encode_int4,
+    encode_mxfp4,
+)
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16, torch.float16])

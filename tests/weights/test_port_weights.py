@@ -10,8 +10,15 @@ from kimi_ref.parity.port_weights.compare import compare_weights
 from kimi_ref.parity.port_weights.folds import links
 from kimi_ref.parity.port_weights.tensor import compare_tensor
 from kimi_ref.presets import PRESETS
-from kimi_ref.weights.encoders import encode_fp8, encode_int4, encode_mxfp4
-from kimi_ref.weights.formats import FORMATS, decode_fp8, decode_int4, decode_mxfp4
+from kimi_ref.weights.formats import (
+    FORMATS,
+    decode_fp8,
+    decode_int4,
+    decode_mxfp4,
+    encode_fp8,
+    encode_int4,
+    encode_mxfp4,
+)
 from kimi_ref.weights.loading.held import Held
 from kimi_ref.weights.names import weight_shapes
 from kimi_ref.weights.writing.shrink import shrink

@@ -13,8 +13,8 @@ from kimi_ref.backends.checking import drawing_traffic
 from kimi_ref.backends.checking.shapes import Grid, Shape
 from kimi_ref.backends.checking.traffic import Traffic
 from kimi_ref.config import Config, VisionConfig
-from kimi_ref.parity.taps.idle import KERNEL_CHUNK, rotates
-from kimi_ref.parity.taps.probing import probing_inputs
+from kimi_ref.parity.probes.combined import probing_inputs
+from kimi_ref.parity.probes.idle import KERNEL_CHUNK, rotates
 from kimi_ref.weights.config.write import context_length
 
 # Caches and position tables up to these sizes are also tried exactly full.

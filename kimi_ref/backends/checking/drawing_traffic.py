@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from kimi_ref.backends.base import Capabilities
 from kimi_ref.backends.checking.traffic import ALONE, Request, Traffic
 from kimi_ref.config import Config
-from kimi_ref.parity.taps.idle import KERNEL_CHUNK
+from kimi_ref.parity.probes.idle import KERNEL_CHUNK
 
 
 def standard_traffic(config: Config, able: Capabilities, seed: int = 0) -> list[Traffic]:

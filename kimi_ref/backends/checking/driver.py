@@ -20,8 +20,8 @@ from kimi_ref.backends.registry import installed_version, open_backend, resolve
 from kimi_ref.errors import InputError
 from kimi_ref.files import read_json
 from kimi_ref.model import Kimi
+from kimi_ref.parity.arithmetic.declarations import checked_declarations
 from kimi_ref.parity.dtypes import dtype_name, parse_dtype
-from kimi_ref.parity.judge.declarations import checked_declarations
 from kimi_ref.parity.report.terminal import grouped
 from kimi_ref.weights.loading.loader import require_golden
 

@@ -19,9 +19,9 @@ from kimi_ref.files import staged
 from kimi_ref.model import Kimi
 from kimi_ref.parity.dumps import open_dump
 from kimi_ref.parity.dumps.inputs import input_names
-from kimi_ref.parity.surgery.reloading import is_edited
-from kimi_ref.parity.taps.inputs import Case, plan_case, read_inputs, refuse_non_finite
-from kimi_ref.parity.taps.tracing import save_trace
+from kimi_ref.parity.run.case import Case, plan_case, read_inputs, refuse_non_finite
+from kimi_ref.parity.run.reloading import is_edited
+from kimi_ref.parity.run.tracing import save_trace
 from kimi_ref.presets import find_preset
 from kimi_ref.settings import SETTINGS
 from kimi_ref.weights.loading.loader import origin_of
@@ -88,16 +88,16 @@ def _unsupported(case: Case, able: Capabilities) -> Iterator[str]:
         yield "clips"
     if case.patches > (able.max_patches or case.patches):
         yield f"more than {able.max_patches} patches"
-    if case.layout is None or not able.text:
+    if case.rows is None or not able.text:
         return
-    batch, tokens = case.layout.real.shape
+    batch, tokens = case.rows.real.shape
     if batch > 1 and not able.batches:
         yield "batches"
-    if not (case.layout.real.all() or able.padding):
+    if not (case.rows.real.all() or able.padding):
         yield "padding"
-    if case.steps[1:] and not able.steps:
+    if case.rows.passes[1:] and not able.steps:
         yield "decode steps"
-    if any(step.stop - step.start > 1 for step in case.steps[1:]) and not able.chunks:
+    if any(step.stop - step.start > 1 for step in case.rows.passes[1:]) and not able.chunks:
         yield "several tokens in a later step"
     if tokens > (able.max_tokens or tokens):
         yield f"more than {able.max_tokens} tokens"
@@ -120,7 +120,7 @@ def runnable_inputs(backend: Backend, given: Any) -> dict[str, Tensor]:
         refuse_non_finite(found, case)
     if bool(case.grids) != ("pixel_values" in found):
         raise InputError(f"{dump.where}: has grid_thws, but no pixel_values")
-    if not (case.grids or (case.layout and backend.capabilities.text)):
+    if not (case.grids or (case.rows and backend.capabilities.text)):
         raise InputError(f"{dump.where}: holds no input that {backend.name} takes")
     if excess := next(_unsupported(case, backend.capabilities), None):
         raise InputError(f"{dump.where}: {backend.name} does not take {excess}")

@@ -8,10 +8,10 @@ from typing import Any
 from kimi_ref import __version__
 from kimi_ref.backends.checking.shapes import Shape
 from kimi_ref.backends.checking.traffic import Traffic
+from kimi_ref.parity.probes.idle import idle_in_all
 from kimi_ref.parity.report import Report
 from kimi_ref.parity.report.results import Verdict
 from kimi_ref.parity.report.terminal import MARKS, printable, render
-from kimi_ref.parity.taps.idle import idle_in_all
 
 FORMAT_VERSION = 1
 

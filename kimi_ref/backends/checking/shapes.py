@@ -11,8 +11,8 @@ from kimi_ref.backends.base import Capabilities
 from kimi_ref.config import Config
 from kimi_ref.errors import InputError
 from kimi_ref.limits import check_limit
-from kimi_ref.parity.taps.idle import rotates
-from kimi_ref.parity.taps.probing import ordinary_ids
+from kimi_ref.parity.probes.combined import ordinary_ids
+from kimi_ref.parity.probes.idle import rotates
 from kimi_ref.vision.geometry import token_counts
 from kimi_ref.weights.config.write import context_length
 

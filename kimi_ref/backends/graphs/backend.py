@@ -12,10 +12,10 @@ from torch import Tensor
 from kimi_ref.backends.base import TAKEN, Backend, Capabilities, Options, refuse_other_inputs
 from kimi_ref.backends.checking.reproduction import runnable_inputs
 from kimi_ref.backends.graphs.artifact import open_artifact
-from kimi_ref.backends.graphs.graph import Graph, GraphFile, Named
+from kimi_ref.backends.graphs.graph import ExportedGraph, GraphFile, Named
 from kimi_ref.backends.graphs.growing_cache import GrowingCacheText, takes_cache
 from kimi_ref.backends.graphs.static_cache import StaticCacheText, has_static_cache
-from kimi_ref.backends.graphs.text import Request
+from kimi_ref.backends.graphs.text import TextRequest
 from kimi_ref.backends.graphs.vision import Tower
 from kimi_ref.errors import InputError
 from kimi_ref.export import Manifest, export
@@ -23,7 +23,7 @@ from kimi_ref.export.manifest import fingerprint
 from kimi_ref.export.toolchains import toolchain
 from kimi_ref.files import refuse_lfs_pointer
 from kimi_ref.model import Kimi
-from kimi_ref.parity.taps.probing import probing_inputs
+from kimi_ref.parity.probes.combined import probing_inputs
 from kimi_ref.text.prompt import merge_media
 from kimi_ref.vision.geometry import token_counts
 
@@ -47,7 +47,7 @@ def _role(graph: Named) -> str:
 
 class GraphBackend(Backend):
     format: ClassVar[str]  # of the export that it runs
-    graph: ClassVar[type[Graph]]
+    graph: ClassVar[type[ExportedGraph]]
 
     def __init__(
         self, model: Kimi, artifact: Path | None = None, options: Options | None = None
@@ -188,4 +188,4 @@ class GraphBackend(Backend):
             embeddings = merge_media(embeddings, features.to(embeddings), prompt.source.cpu())
         mask = torch.ones_like(ids) if mask is None else mask.long()
         lengths = [ids.shape[1]] if steps is None else steps.tolist()
-        return taps | self.text.run(Request(ids, embeddings, mask, lengths))
+        return taps | self.text.run(TextRequest(ids, embeddings, mask, lengths))

@@ -27,7 +27,7 @@ class GraphFile(NamedTuple):
     traced_shapes: Mapping[str, Sequence[int]] = {}
 
 
-class Graph(ABC):
+class ExportedGraph(ABC):
     inputs: dict[str, Port]
     outputs: list[str]
     bounded = False  # whether a port's sizes are upper bounds
@@ -43,7 +43,7 @@ class Graph(ABC):
 class Named:
     """A graph under the names that we know, after the user's name map."""
 
-    def __init__(self, graph: Graph, path: Path, names: Mapping[str, str]) -> None:
+    def __init__(self, graph: ExportedGraph, path: Path, names: Mapping[str, str]) -> None:
         self.graph, self.path = graph, path
         # transformers puts these prefixes on a name that is both an input and an output.
         self._inputs = {n: names.get(n, n).removeprefix("input.") for n in graph.inputs}

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from kimi_ref.backends.base import Capabilities
 from kimi_ref.backends.graphs.graph import Named
-from kimi_ref.backends.graphs.text import Request, by_token, join, text_taps
+from kimi_ref.backends.graphs.text import TextRequest, by_token, join, text_taps
 from kimi_ref.backends.graphs.transformers_cache import as_taps, cache_fields, counters, from_golden
 from kimi_ref.model import Kimi
 
@@ -50,7 +50,7 @@ class GrowingCacheText:
         )
 
     def _call(
-        self, graph: Named, request: Request, start: int, end: int, cache: dict[str, Tensor]
+        self, graph: Named, request: TextRequest, start: int, end: int, cache: dict[str, Tensor]
     ) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
         """One step -> its taps and the new cache."""
         mask = request.attention_mask[:, :end]
@@ -71,12 +71,12 @@ class GrowingCacheText:
             (taps["logits"],) = self.head(dict.fromkeys(self.head.inputs, hidden)).values()
         return taps, {name: value for name, value in outputs.items() if name.startswith("cache.")}
 
-    def _golden_cache(self, request: Request, end: int) -> dict[str, Tensor]:
+    def _golden_cache(self, request: TextRequest, end: int) -> dict[str, Tensor]:
         embeddings, mask = request.inputs_embeds[:, :end], request.attention_mask[:, :end]
         cache = self.model(inputs_embeds=embeddings, attention_mask=mask).cache
         return from_golden(cache, self.model.config.text)
 
-    def run(self, request: Request) -> dict[str, Tensor]:
+    def run(self, request: TextRequest) -> dict[str, Tensor]:
         (_, prompt), *steps = pairwise(accumulate(request.step_lengths, initial=0))
         first, cache = (
             self._call(self.prefill, request, 0, prompt, {}) if self.prefill else ({}, {})

@@ -8,12 +8,12 @@ from torch import Tensor
 
 from kimi_ref.backends.base import Capabilities
 from kimi_ref.backends.graphs.graph import Named
-from kimi_ref.backends.graphs.text import Request, by_token, cache_tap, join, text_taps
+from kimi_ref.backends.graphs.text import TextRequest, by_token, cache_tap, join, text_taps
 from kimi_ref.errors import InputError
 from kimi_ref.export.graphs import UPDATED, empty_cache
 from kimi_ref.limits import check_limit
 from kimi_ref.model import Kimi
-from kimi_ref.parity.taps.table import tap_table
+from kimi_ref.parity.run.taps import tap_table
 
 
 def has_static_cache(graph: Named) -> bool:
@@ -42,7 +42,7 @@ class StaticCacheText:
             steps=True, chunks=True, max_tokens=self.slots or max_tokens
         )
 
-    def run(self, request: Request) -> dict[str, Tensor]:
+    def run(self, request: TextRequest) -> dict[str, Tensor]:
         cache = empty_cache(self.config, self.slots, torch.float32)
         calls = []
         for first, last in pairwise(accumulate(request.step_lengths, initial=0)):

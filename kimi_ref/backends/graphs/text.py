@@ -8,10 +8,10 @@ from torch import Tensor
 
 from kimi_ref.backends.graphs.graph import Named
 from kimi_ref.model import Kimi
-from kimi_ref.parity.taps.table import tap_table
+from kimi_ref.parity.run.taps import tap_table
 
 
-class Request(NamedTuple):
+class TextRequest(NamedTuple):
     input_ids: Tensor  # [B, T], placeholders repeated
     inputs_embeds: Tensor  # [B, T, D], media merged
     attention_mask: Tensor  # [B, T]

@@ -11,7 +11,7 @@ from torch import Tensor
 from kimi_ref.backends.graphs.text import cache_tap
 from kimi_ref.config import TextConfig
 from kimi_ref.model import Kimi
-from kimi_ref.parity.taps.table import tap_table
+from kimi_ref.parity.run.taps import tap_table
 from kimi_ref.text.cache import Cache, KDACache
 
 HISTORIES = ("q_history", "k_history", "v_history")

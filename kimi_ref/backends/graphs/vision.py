@@ -8,7 +8,7 @@ from kimi_ref.backends.graphs.graph import Named
 from kimi_ref.config import VisionConfig
 from kimi_ref.errors import InputError
 from kimi_ref.model import Kimi
-from kimi_ref.parity.taps.table import tap_table
+from kimi_ref.parity.run.taps import tap_table
 from kimi_ref.vision.geometry import checked_grids, plan_geometry
 
 

@@ -21,7 +21,7 @@ from kimi_ref.errors import InputError
 from kimi_ref.files import read_json
 from kimi_ref.model import Kimi
 from kimi_ref.parity.dumps import open_dump
-from kimi_ref.parity.surgery.reloading import is_edited
+from kimi_ref.parity.run.reloading import is_edited
 from kimi_ref.weights.loading.loader import load, origin_of
 from kimi_ref.weights.writing.writer import write_checkpoint
 

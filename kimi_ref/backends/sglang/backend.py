@@ -9,7 +9,7 @@ from kimi_ref.backends.deviation import Deviation
 from kimi_ref.backends.serving.backend import ServingBackend
 from kimi_ref.errors import InputError
 from kimi_ref.model import Kimi
-from kimi_ref.parity.taps.idle import KERNEL_CHUNK
+from kimi_ref.parity.probes.idle import KERNEL_CHUNK
 
 MIX_BLOCK = 1024  # the channels that SGLang's Triton kernel mixes at a time
 
@@ -17,7 +17,7 @@ MIX_BLOCK = 1024  # the channels that SGLang's Triton kernel mixes at a time
 class SGLang(ServingBackend):
     name = "sglang"
     packages = ("sglang",)
-    engine = "kimi_ref.backends.sglang.engine:Engine"
+    engine = "kimi_ref.backends.sglang.engine:SGLangEngine"
     releases = ("kimi-vl", "kimi-k2", "kimi-k2.5", "kimi-linear", "kimi-k3", "kimi-k3.1")
     deviations = (
         Deviation(

@@ -24,10 +24,10 @@ _rank: Any = None  # in a rank's process
 
 
 def _build(number: int, setup: Setup, drafts: int, store: Path) -> None:
-    from kimi_ref.backends.sglang.rank import Rank
+    from kimi_ref.backends.sglang.rank import SGLangRank
 
     global _rank
-    _rank = Rank(setup, drafts, number, store)
+    _rank = SGLangRank(setup, drafts, number, store)
 
 
 def _serve(number: int, workload: Workload, traces: list[Path]) -> None:
@@ -53,7 +53,7 @@ def _merge(traces: list[Path], merged: Path) -> None:
     TraceWriter(merged).write(open_dump(ranks, shards=dict.fromkeys(partial, "sum")))
 
 
-class Engine:
+class SGLangEngine:
     def __init__(self, setup: Setup) -> None:
         self._setup, self._ranks = setup, list[ProcessPoolExecutor]()
         if setup.interpreted:

@@ -14,14 +14,14 @@ from sglang.srt.managers.io_struct import TokenizedGenerateReqInput
 from sglang.srt.sampling.sampling_params import SamplingParams
 from sglang.srt.server_args import PortArgs, ServerArgs
 
+from kimi_ref.backends.recording import record
 from kimi_ref.backends.serving import stand_ins
 from kimi_ref.backends.serving.worker import Setup
 from kimi_ref.backends.serving.workload import Job, Workload
 from kimi_ref.backends.sglang.batches import batch_segments, dictate
 from kimi_ref.backends.sglang.repairs import REPAIRS
-from kimi_ref.parity.dumps.recorder import record
 from kimi_ref.parity.dumps.traffic import Segment
-from kimi_ref.parity.surgery.watching import wrap_forward
+from kimi_ref.parity.dumps.watching import wrap_forward
 
 RUNNING = 4  # requests at a time
 STATES_PER_REQUEST = 5  # of KDA: its own, and those that it saves for the prefix cache
@@ -75,7 +75,7 @@ def _request(number: int, job: Job) -> TokenizedGenerateReqInput:
     )
 
 
-class Rank:
+class SGLangRank:
     def __init__(self, setup: Setup, drafts: int, number: int, store: Path) -> None:
         # The ranks meet in a file, since torch's TCP store listens on every interface.
         os.environ["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = store.as_uri()

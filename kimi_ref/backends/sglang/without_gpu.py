@@ -14,10 +14,10 @@ from importlib.util import find_spec
 from typing import Any
 from unittest.mock import patch
 
+from kimi_ref.backends.interpreter import interpret_triton
 from kimi_ref.backends.serving import loopback
 from kimi_ref.backends.serving.stand_ins import stand_in
 from kimi_ref.backends.sglang.absent import AbsentPackages
-from kimi_ref.interpreter import interpret_triton
 
 _UNUSED = ("torchvision", "soundfile", "IPython", "scipy", "interegular", "dill")
 _CALLS_TORCHVISION = "sglang.srt.multimodal.exact_gpu_image_preprocess"  # as it is imported

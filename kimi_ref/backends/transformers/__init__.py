@@ -9,6 +9,7 @@ from torch import Tensor
 
 from kimi_ref.backends.base import Backend, Capabilities, Options, refuse_other_inputs
 from kimi_ref.backends.deviation import embedded_pads
+from kimi_ref.backends.recording import record
 from kimi_ref.backends.transformers.loading import (
     CLASSES,
     load_folder,
@@ -19,9 +20,8 @@ from kimi_ref.backends.transformers.loading import (
 from kimi_ref.backends.transformers.taps import cache_taps, name_map
 from kimi_ref.errors import InputError
 from kimi_ref.model import Kimi
-from kimi_ref.parity.dumps.recorder import record
-from kimi_ref.parity.taps.inputs import Case, plan_case
-from kimi_ref.parity.taps.table import tap_table
+from kimi_ref.parity.run.case import Case, plan_case
+from kimi_ref.parity.run.taps import tap_table
 
 __all__ = ["to_transformers"]
 
@@ -82,7 +82,7 @@ class TransformersBackend(Backend):
         }
         caches: dict[str, Tensor] = {}
         with quiet(), record(self.network, taps="all", names=self._names) as recorded:
-            if case.layout:
+            if case.rows:
                 caches = self._text(case, self._media(case, grids, clip["patches"]), clip["merged"])
             else:
                 self.network.model.get_image_features(
@@ -113,22 +113,22 @@ class TransformersBackend(Backend):
 
     def _text(self, case: Case, media: dict[str, Tensor], of_clip: Tensor) -> dict[str, Tensor]:
         """Run every step, and return the cache's taps."""
-        assert case.layout
-        ids, real, cache = case.inputs["input_ids"].clone(), case.layout.real.cpu(), None
+        assert case.rows
+        ids, real, cache = case.inputs["input_ids"].clone(), case.rows.real.cpu(), None
         if media:
             placeholders = ids == self.network.config.image_token_id
-            if placeholders[:, case.steps[0]].sum() != len(of_clip):
+            if placeholders[:, case.rows.passes[0]].sum() != len(of_clip):
                 raise InputError(
                     "input_ids: transformers needs one placeholder per media token, in the prefill"
                 )
             ids[placeholders] = ids[placeholders].where(
                 ~of_clip, self.network.config.video_token_id
             )
-        for step in case.steps:
+        for step in case.rows.passes:
             cache = self.network(
                 input_ids=ids[:, step],
                 attention_mask=real[:, : step.stop].long(),
-                position_ids=case.layout.positions[:, step].cpu(),
+                position_ids=case.rows.positions[:, step].cpu(),
                 cache=cache,
                 use_cache=True,
                 **({} if step.start else media),

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from kimi_ref.backends.graphs.transformers_cache import as_taps, cache_fields
 from kimi_ref.model import Kimi
 from kimi_ref.parity.dumps.engines import TRANSFORMERS_TOWER
-from kimi_ref.parity.taps.table import tap_table
+from kimi_ref.parity.run.taps import tap_table
 from kimi_ref.weights.loading.dialects import respeller
 
 # The inputs of these are the outputs of attention, KDA's core, the activations and the merge of

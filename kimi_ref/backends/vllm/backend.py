@@ -29,7 +29,7 @@ class Vllm(ServingBackend):
     )
     # In float16 it divides the residual stream by the routed scale, so no layer's tap is ours.
     precisions = ("float32", "bfloat16")
-    engine = "kimi_ref.backends.vllm.engine:Engine"
+    engine = "kimi_ref.backends.vllm.engine:VllmEngine"
     environment: ClassVar = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}  # we set the scheduler's budget
 
     def __init__(

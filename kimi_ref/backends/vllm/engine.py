@@ -14,7 +14,7 @@ PREFIX_BLOCK = 16
 MAX_REQUESTS = 8
 
 
-class Engine:
+class VllmEngine:
     def __init__(self, setup: Setup) -> None:
         if setup.interpreted:
             from kimi_ref.backends.vllm.without_gpu import prepare_vllm
@@ -42,7 +42,7 @@ class Engine:
             dtype=setup.precision,
             tensor_parallel_size=setup.ranks,
             speculative_config=lookup if drafts else None,
-            worker_extension_cls="kimi_ref.backends.vllm.rank.Rank",
+            worker_extension_cls="kimi_ref.backends.vllm.rank.VllmRank",
             enforce_eager=True,  # CUDA graphs skip hooks
             async_scheduling=False,
             enable_prefix_caching=True,

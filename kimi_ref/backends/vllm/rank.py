@@ -9,11 +9,11 @@ from unittest import mock
 import torch
 from torch import Tensor
 
+from kimi_ref.backends.recording import record
 from kimi_ref.backends.serving import stand_ins
 from kimi_ref.backends.serving.workload import Job
+from kimi_ref.backends.vllm.batches import request_number, runner_locals
 from kimi_ref.backends.vllm.media import skip_image_processors
-from kimi_ref.parity.dumps.recorder import record
-from kimi_ref.parity.dumps.vllm import request_number, runner_locals
 
 RELEASED_LATENT_EPS = 1e-6
 
@@ -34,7 +34,7 @@ def _dictated(logits: Tensor, jobs: list[Job]) -> Tensor:
     return dictated
 
 
-class Rank:
+class VllmRank:
     """vLLM adds these methods to its worker, hence their prefix."""
 
     model_runner: Any

@@ -13,10 +13,10 @@ from unittest import mock
 
 import torch
 
+from kimi_ref.backends.interpreter import interpret_triton
 from kimi_ref.backends.serving import loopback
 from kimi_ref.backends.serving.stand_ins import stand_in
 from kimi_ref.backends.vllm.torch_ops import OPS
-from kimi_ref.interpreter import interpret_triton
 
 CACHE_BYTES = 2**27
 _ENVIRONMENT = {

@@ -4,15 +4,15 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
+from kimi_ref.parity.anchoring.runs import Runs
+from kimi_ref.parity.anchoring.verdicts import Outcome
 from kimi_ref.parity.diagnosis.options import declarations_for, like_other_weights, settings_for
 from kimi_ref.parity.diagnosis.patterns import describe
 from kimi_ref.parity.diagnosis.search import explain
-from kimi_ref.parity.judge.runs import Runs
 from kimi_ref.parity.judge.stage import HUGE, Stage
-from kimi_ref.parity.judge.verdicts import Outcome
 from kimi_ref.parity.report.results import Failure, TapResult
 from kimi_ref.parity.report.terminal import located
-from kimi_ref.parity.taps.table import Tap
+from kimi_ref.parity.run.taps import Tap
 from kimi_ref.progress import note
 
 LARGER = 5.0  # an error this many times that of an unexplained one like it is another failure
@@ -76,7 +76,7 @@ class Diagnoser:
         pattern = describe(runs, tap, outcome)
         if self.search and (len(self.distinct) < SEARCHES or failure.size > LARGER * largest):
             named = explain(runs, tap, outcome)
-            held = dump.held_in[tap.unit]
+            held = dump.graph.held_in[tap.unit]
             passed = (x.is_branch and x not in self._failed for x in held[: held.index(tap)])
             local = outcome.share > CLEARLY and any(passed)
             options = settings_for(named) if named else declarations_for(runs, tap, outcome, local)

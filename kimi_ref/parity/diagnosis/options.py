@@ -8,16 +8,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from kimi_ref.parity.anchoring.precision import declaring
+from kimi_ref.parity.anchoring.runs import Runs
+from kimi_ref.parity.anchoring.verdicts import Outcome, judge_tap
+from kimi_ref.parity.arithmetic.declarations import DECLARATIONS
+from kimi_ref.parity.arithmetic.twins import Arithmetic
 from kimi_ref.parity.diagnosis.structure import wrong_gains
 from kimi_ref.parity.dtypes import dtype_name
-from kimi_ref.parity.judge.declarations import DECLARATIONS
-from kimi_ref.parity.judge.precision import declaring
-from kimi_ref.parity.judge.replay import Arithmetic
-from kimi_ref.parity.judge.runs import Runs
 from kimi_ref.parity.judge.stage import Stage
-from kimi_ref.parity.judge.verdicts import Outcome, judge_tap
 from kimi_ref.parity.report.results import Explanation
-from kimi_ref.parity.taps.table import Tap
+from kimi_ref.parity.run.taps import Tap
 from kimi_ref.progress import progress
 
 SUGGESTED = 2
@@ -93,7 +93,7 @@ def declarations_for(runs: Runs, tap: Tap, outcome: Outcome, local: bool) -> lis
     `local` says that a branch just before has passed, so that the cause is not everywhere.
     """
     failed, found, real = outcome.stage, [], runs.dump.frame(tap).real
-    candidates = list(_candidates(runs, runs.dump.units[tap.unit].half, local))
+    candidates = list(_candidates(runs, runs.dump.graph.units[tap.unit].half, local))
     if isinstance(failed, Stage) and not outcome.has_lone_rows:
         several_rows = [x for x in runs.components(tap) if x.kind != "row"]
         if any(wrong_gains(replace(failed, components=several_rows))):  # other rounding is noise

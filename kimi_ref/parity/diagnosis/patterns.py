@@ -8,6 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from kimi_ref.parity.anchoring.aligned import AlignedDump
+from kimi_ref.parity.anchoring.precision import held_in
+from kimi_ref.parity.anchoring.runs import Runs
+from kimi_ref.parity.anchoring.verdicts import Outcome
 from kimi_ref.parity.diagnosis.structure import (
     listed,
     shared_by_wrong_rows,
@@ -15,15 +19,11 @@ from kimi_ref.parity.diagnosis.structure import (
     wrong_heads,
 )
 from kimi_ref.parity.dtypes import dtype_name
-from kimi_ref.parity.judge.aligning import AlignedDump
 from kimi_ref.parity.judge.noise import rms
-from kimi_ref.parity.judge.precision import held_in
-from kimi_ref.parity.judge.runs import Runs
+from kimi_ref.parity.judge.rounding import MULTIPLE
 from kimi_ref.parity.judge.stage import Stage
-from kimi_ref.parity.judge.verdicts import Outcome
-from kimi_ref.parity.rounding import MULTIPLE
-from kimi_ref.parity.taps.forest import Forest
-from kimi_ref.parity.taps.table import Tap
+from kimi_ref.parity.run.rows import Rows
+from kimi_ref.parity.run.taps import Tap
 
 SAMPLE = 256  # rows; patterns across channels show in far fewer
 PICTURE = 192
@@ -37,7 +37,7 @@ def _worst_rows(shares: Tensor) -> Tensor:
     return shares > (ranked[steps.argmax()] if len(steps) and steps.max() > GAP else 1)
 
 
-def _in_traffic(forest: Forest, rows: Tensor) -> Iterator[str]:
+def _in_traffic(forest: Rows, rows: Tensor) -> Iterator[str]:
     first = min(rows.tolist(), key=lambda row: (forest.pass_of[row], forest.depths[row]))
     before, event = forest.previous[first], ""
     if forest.takes_a_prefix(first):
@@ -46,7 +46,8 @@ def _in_traffic(forest: Forest, rows: Tensor) -> Iterator[str]:
         event = ", just after rejected drafts"
     elif before >= 0 and forest.pass_of[before] < forest.pass_of[first]:
         event = ", its first in that pass"
-    yield f"first wrong at {forest.where(first)}{event}"
+    where = f"request {forest.requests[first]}, pass {forest.pass_of[first]}"
+    yield f"first wrong at {where}, position {forest.depths[first]}{event}"
     positions: dict[int, list[int]] = {}
     for row in rows.tolist():
         positions.setdefault(forest.requests[row], []).append(forest.depths[row])
@@ -55,7 +56,7 @@ def _in_traffic(forest: Forest, rows: Tensor) -> Iterator[str]:
 
 
 def _where(dump: AlignedDump, tap: Tap, bad: Tensor) -> Iterator[str]:
-    case, frame, tokens = dump.whole.case, dump.frame(tap), dump.origin(tap)[bad]
+    case, frame, tokens = dump.whole.case, dump.frame(tap), dump.frame(tap).origin[bad]
     if not bad.any() or bad.sum() == frame.held.sum() > 1:
         yield (
             "every row is wrong"
@@ -68,14 +69,15 @@ def _where(dump: AlignedDump, tap: Tap, bad: Tensor) -> Iterator[str]:
         items = [n for n, (a, b) in enumerate(edges) if bad[a:b].any()]
         grids = "; ".join("x".join(map(str, case.grids[n])) for n in items[:6])
         yield f"wrong in items {listed(items)} of {len(sizes)} (grids {grids})"
-    elif case.forest:
-        yield from _in_traffic(case.forest, tokens)
+    elif case.rows and case.rows.served:
+        yield from _in_traffic(case.rows, tokens)
     elif tap.rows == "sequences":
         yield f"wrong in sequences {listed(bad.nonzero().flatten())}"
     else:
-        length = dump.whole.frame(tap).leading[1] if tap.rows == "ids" else case.steps[-1].stop
+        assert case.rows
+        length = dump.whole.frames["ids" if tap.rows == "ids" else "tokens"].leading[1]
         first, count = int((tokens % length).min()), frame.leading[0]
-        starts = {step.start: n for n, step in enumerate(case.steps) if n}
+        starts = {step.start: n for n, step in enumerate(case.rows.passes) if n}
         step = f", where step {starts[first]} starts" if first in starts else ""
         among = "" if dump.whole is dump else " among those sampled"
         yield f"first wrong at token {first}{step}; wrong tokens{among}: {listed(tokens % length)}"

@@ -5,18 +5,19 @@ there, as it does everywhere, so one that leaves far more need not be run in ful
 misses the fault, or cannot follow a mistake, rules less out: it costs time, never a name.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from kimi_ref.parity.diagnosis.excerpts import FewTokens, first_tokens, lone_tokens
-from kimi_ref.parity.judge.dataflow import known_before
-from kimi_ref.parity.judge.replay import GOLDEN, Arithmetic, replay
-from kimi_ref.parity.judge.runs import Runs
+from kimi_ref.parity.anchoring.aligned import AlignedDump
+from kimi_ref.parity.anchoring.replay import replay
+from kimi_ref.parity.anchoring.runs import Runs
+from kimi_ref.parity.arithmetic.twins import GOLDEN, Alteration, Arithmetic
 from kimi_ref.parity.judge.stage import Stage
-from kimi_ref.parity.taps.table import Tap
+from kimi_ref.parity.run.rows import Rows
+from kimi_ref.parity.run.taps import Tap
 from kimi_ref.weights.loading.on_demand import OnDemand
 from kimi_ref.weights.loading.reuse import Narrowing, Reuse
 
@@ -27,27 +28,30 @@ LOUD_ROWS = 4  # that a screen takes in, where attention mixes the tokens
 SHORTEST = 8  # tokens there: on the very first, most mistakes are alike
 MARGIN = 2  # tokens that are run and not looked at, since a mistake may see the next one
 
-Alteration = Callable[[nn.Module, str], None]
-
 
 def _excerpt(
     runs: Runs, tap: Tap, units: range, energy: Tensor
-) -> tuple[FewTokens | None, Tensor | slice]:
-    """The fewest tokens that show the largest part of the error, and the rows to look at."""
-    dump = runs.dump
-    if tap.rows != "tokens" or {dump.units[unit].kind for unit in units} != {"layer"}:
-        return None, slice(None)
-    if len(units) == 1 and known_before(dump, f"{dump.units[tap.unit].paths[0]}.self_attn", tap):
-        return lone_tokens(dump, energy.argmax()[None]), slice(None)
+) -> tuple[Tensor, Rows | None, int] | None:
+    """The fewest columns that show the largest part of the error, the rows that they make where
+    attention mixes them, and how many of them to look at."""
+    dump, rows = runs.dump, runs.dump.case.rows
+    if not rows or tap.rows != "tokens" or {dump.graph.units[n].kind for n in units} != {"layer"}:
+        return None
+    length = len(rows.previous)
+    if len(units) == 1 and dump.graph.known_before(
+        f"{dump.graph.units[tap.unit].paths[0]}.self_attn", tap
+    ):
+        return energy.argmax()[None] % length, None, 1
     usual = energy.square().sum() / energy.sum()  # in the rows that hold most of the error
-    length = dump.frame(tap).leading[1]
     places = ((energy > usual / 4).nonzero().flatten() % length).sort().values
     seen = max(int(places[:LOUD_ROWS][-1]) + 1, SHORTEST)
     # A sample's first tokens are not those that its attention sees.
     if usual <= LOUD or seen + MARGIN >= length or dump.whole is not dump:
-        return None, slice(None)
-    excerpt = first_tokens(dump, seen + MARGIN)
-    return excerpt, excerpt.tokens.flatten() % length < seen
+        return None
+    count = seen + MARGIN
+    if rows.served:  # a token may follow any other of its pass
+        count = rows.passes[rows.pass_of[count - 1]].stop
+    return torch.arange(count, device=energy.device), rows.first(count), seen
 
 
 class Screen:
@@ -58,18 +62,22 @@ class Screen:
     ) -> None:
         self.tap, self.margins, self.units = tap, margins, runs.last_layers()
         energy = stage.whitened.double().square().mean(1) * steady
-        excerpt, seen = _excerpt(runs, tap, self.units, energy)
-        self.dump, self.state = excerpt or runs.dump, runs.golden_state(self.units.start)
+        self.dump: AlignedDump = runs.dump
+        self.state, self.rows = runs.golden_state(self.units.start), steady
         self.tokens: Tensor | slice = slice(None)
-        if excerpt:
-            self.state, self.tokens = excerpt.cut(self.state), excerpt.tokens.flatten()
-        self.rows = torch.zeros_like(steady[self.tokens])
-        self.rows[seen] = steady[self.tokens][seen]
+        if excerpt := _excerpt(runs, tap, self.units, energy):
+            (columns, rows, seen), dump = excerpt, runs.dump
+            graph = dump.graph.anchoring(lambda tap: tap.rows == "tokens")
+            self.dump = dump.subset(columns, rows, dump.value, graph=graph)
+            self.state = self.state.map(lambda x: x[:, columns])
+            places = torch.arange(len(steady)).to(columns).view(dump.frame(tap).leading)[:, columns]
+            self.tokens = places.flatten()
+            self.rows = (steady[places] & (torch.arange(len(columns)).to(columns) < seen)).flatten()
         self.theirs, self.start = self._part(stage.theirs), self._part(stage.whitened).double()
         self.unit = self._part(stage.norms) * self._part(stage.noise.element_levels)
         self.round_off = _energy(self._part(stage.noise.whitened_row_budgets[:, None]))
         self.loud = _energy(self.start) > max(LOUD, 2 * self.round_off)
-        module = runs.dump.model.get_submodule(runs.dump.units[tap.unit].paths[-1])
+        module = runs.dump.model.get_submodule(runs.dump.graph.units[tap.unit].paths[-1])
         streams = any(isinstance(inner, OnDemand) for inner in module.modules())
         # Float32 decodes twice as fast, and its round-off is lost in that of 16 bits.
         narrow = streams and stage.noise.dtype.itemsize == 2

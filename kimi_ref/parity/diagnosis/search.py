@@ -9,20 +9,20 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from kimi_ref.parity.anchoring.aligned import AlignedDump
+from kimi_ref.parity.anchoring.replay import Replay
+from kimi_ref.parity.anchoring.runs import Runs
+from kimi_ref.parity.anchoring.verdicts import Outcome
+from kimi_ref.parity.arithmetic.twins import GOLDEN, Alteration, Arithmetic
 from kimi_ref.parity.diagnosis.fitting import fit_constant
-from kimi_ref.parity.diagnosis.screen import Alteration, Screen, screen_for
-from kimi_ref.parity.judge.aligning import AlignedDump
+from kimi_ref.parity.diagnosis.screen import Screen, screen_for
 from kimi_ref.parity.judge.choices import same_sets
-from kimi_ref.parity.judge.dataflow import sealed_branch
-from kimi_ref.parity.judge.replay import GOLDEN, Arithmetic, Replay
-from kimi_ref.parity.judge.runs import Runs
 from kimi_ref.parity.judge.stage import Stage
 from kimi_ref.parity.judge.value_tests import run_tests
-from kimi_ref.parity.judge.verdicts import Outcome
 from kimi_ref.parity.mistakes import MISTAKES, Mistake
 from kimi_ref.parity.mistakes.catalogue import Site
 from kimi_ref.parity.report.results import Explanation, Measure
-from kimi_ref.parity.taps.table import Tap
+from kimi_ref.parity.run.taps import Tap
 from kimi_ref.progress import progress
 
 NAMES = 2
@@ -56,7 +56,7 @@ def _making(suspect: _Suspect, value: float | None, dump: AlignedDump) -> Altera
     mistake, paths = suspect.mistake, {site.path for site in suspect.sites}
 
     def make(root: nn.Module, path: str) -> None:
-        for site in mistake.sites(root, path, dump.model.config, dump.case.joined_steps):
+        for site in mistake.sites(root, path, dump.model.config):
             if site.path in paths:
                 mistake.make(site, value)
 
@@ -77,18 +77,20 @@ class _Search:
         self.runs, self.dump, self.tap, self.stage = runs, runs.dump, tap, outcome.stage
         sites = runs.open_choices(tap)
         self.margins = {s.name: runs.choice_stage(s, outcome.rough).margins for s in sites}
-        self.branch = sealed_branch(self.dump, tap)
+        self.branch = self.dump.graph.sealed_branch(tap)
 
     def _reaches_tap(self, path: str) -> bool:
         """Whether a module runs before the tap, and no tap on the way overwrites its result."""
-        order, parts = self.dump.order, path.split(".")
+        order, parts = self.dump.graph.order, path.split(".")
         if self.branch and not f"{path}.".startswith(f"{self.branch}."):
             return False
         routing = (f"{path}.topk_idx", f"{path}.topk_weight")
-        if all(name in self.dump.taps and order[name] < order[self.tap.name] for name in routing):
+        if all(
+            name in self.dump.graph.taps and order[name] < order[self.tap.name] for name in routing
+        ):
             return False
         for name in (".".join(parts[:n]) for n in range(len(parts), 0, -1)):
-            if name in self.dump.taps and order[name] < order[self.tap.name]:
+            if name in self.dump.graph.taps and order[name] < order[self.tap.name]:
                 return False
             if order.get(f"{name}.input", -1) > order[self.tap.name]:
                 return False
@@ -96,11 +98,11 @@ class _Search:
 
     def sites(self, mistake: Mistake) -> list[Site]:
         model, case = self.dump.model, self.dump.whole.case
-        if mistake.needs and not case.has(mistake.needs):
+        if mistake.needs and not (case.rows and case.rows.has(mistake.needs)):
             return []
         return [
             site
-            for unit in map(self.dump.units.__getitem__, self.runs.units)
+            for unit in map(self.dump.graph.units.__getitem__, self.runs.units)
             if case.grids or unit.half == "text"
             for path in unit.paths
             for site in mistake.sites(model.get_submodule(path), path, model.config)
@@ -189,7 +191,7 @@ class _Search:
 
     def _screened(self, screen: Screen, suspect: _Suspect) -> _Suspect | None:
         """The suspect, if it is worth a whole run."""
-        paths = tuple(f"{self.dump.units[unit].paths[0]}." for unit in screen.units)
+        paths = tuple(f"{self.dump.graph.units[unit].paths[0]}." for unit in screen.units)
         inside = all(f"{site.path}.".startswith(paths) for site in suspect.sites)
         if not suspect.mistake.causal or not (inside or screen.units == self.runs.units):
             return suspect

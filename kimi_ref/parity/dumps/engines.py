@@ -177,27 +177,6 @@ ENGINES: dict[str, dict[str, Any]] = {
 }
 
 
-# What `record` applies by default, by the module that defines the model's class.
-DEFAULTS = {
-    "transformers.models.kimi_k25.modeling_kimi_k25": "transformers-k2.5",
-    "transformers.models.kimi_linear.modeling_kimi_linear": "transformers-linear",
-    **{
-        f"sglang.srt.models.{module}": "sglang"
-        for module in ("deepseek_v2", "kimi_vl", "kimi_k25", "kimi_linear")
-    },
-    "sglang.srt.models.kimi_k3": "sglang-k3",
-    **{
-        f"tensorrt_llm._torch.models.modeling_{module}": names
-        for module, names in {
-            "deepseekv3": "tensorrt-llm",
-            "kimi_k25": "tensorrt-llm",
-            "kimi_linear": "tensorrt-llm-k3",  # it holds K3's text model
-            "kimi_k3_vl": "tensorrt-llm-k3",
-        }.items()
-    },
-}
-
-
 def chosen_names(names: Any, found: str | None) -> Any:
     """`found` is the map that the model or the dump calls for. An engine's own name means it."""
     if names is None or found is None:

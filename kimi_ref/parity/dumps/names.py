@@ -40,7 +40,7 @@ def _regex(template: str) -> re.Pattern[str]:
     return re.compile(pattern + re.escape(template[end:]))
 
 
-class Rule(NamedTuple):
+class NameRule(NamedTuple):
     """One term of one line of a name map."""
 
     term: str
@@ -50,7 +50,7 @@ class Rule(NamedTuple):
     layout: str | None
 
 
-def _rules(key: Any, value: Any, where: object) -> list[Rule]:
+def _rules(key: Any, value: Any, where: object) -> list[NameRule]:
     def refuse(cause: str) -> InputError:
         return InputError(f"{where}: {key!r}: {cause}")
 
@@ -68,7 +68,7 @@ def _rules(key: Any, value: Any, where: object) -> list[Rule]:
         raise refuse("only the tap may add to a number, and all terms need the same wildcards")
     if not set(used) <= set(wildcards) or used.count(None) not in (0, wildcards.count(None)):
         raise refuse(f"{tap!r} has other wildcards")
-    return [Rule(term, _regex(term), terms, tap, layout) for term in terms]
+    return [NameRule(term, _regex(term), terms, tap, layout) for term in terms]
 
 
 def _lines(names: Any) -> tuple[Mapping[Any, Any], object]:
@@ -115,7 +115,7 @@ class NameMap:
     """Of the rules that match a name, the one with the most plain text applies."""
 
     def __init__(self, names: Names | list[Names] | None) -> None:
-        rules: dict[str, Rule] = {}
+        rules: dict[str, NameRule] = {}
         for source in [] if names is None else names if isinstance(names, list) else [names]:
             lines, where = _lines(source)
             rules |= {r.term: r for line in lines.items() for r in _rules(*line, where)}
@@ -123,7 +123,7 @@ class NameMap:
         patterns = (rule for term, rule in rules.items() if term not in self._exact)
         self._patterns = sorted(patterns, key=lambda rule: -len(WILDCARD.sub("", rule.term)))
 
-    def _match(self, name: str) -> tuple[Rule, re.Match[str]] | None:
+    def _match(self, name: str) -> tuple[NameRule, re.Match[str]] | None:
         for rule in [self._exact[name]] if name in self._exact else self._patterns:
             if found := rule.regex.fullmatch(name):
                 return rule, found

@@ -1,4 +1,4 @@
-"""`record`: hooks on any torch model that give a trace.
+"""Hooks on any torch model that give a trace.
 
 This runs inside engines' own environments. It and all that it imports must keep to Python 3.10,
 torch 2.1 and NumPy, and import no other package until it is needed.
@@ -18,7 +18,6 @@ from torch import Tensor, nn
 
 from kimi_ref.errors import InputError
 from kimi_ref.files import staged
-from kimi_ref.parity.dumps import vllm
 from kimi_ref.parity.dumps.calls import (
     CacheLog,
     arguments,
@@ -27,19 +26,18 @@ from kimi_ref.parity.dumps.calls import (
     outputs,
 )
 from kimi_ref.parity.dumps.dump import Dump, open_dump
-from kimi_ref.parity.dumps.engines import DEFAULTS, chosen_names
 from kimi_ref.parity.dumps.entry import Entries, Entry, SetAside, is_media, join_calls
 from kimi_ref.parity.dumps.metadata import AUTOCAST, UNFINISHED, Notes
-from kimi_ref.parity.dumps.names import BY_THE_MAP, NameMap, Names
+from kimi_ref.parity.dumps.names import BY_THE_MAP
 from kimi_ref.parity.dumps.selection import NAMED_SETS, Selection
 from kimi_ref.parity.dumps.steps import join_passes
 from kimi_ref.parity.dumps.traffic import Segment
 from kimi_ref.parity.dumps.values import as_entry
+from kimi_ref.parity.dumps.watching import watch_submodules, wrap_forward
 from kimi_ref.parity.dumps.writer import Spool, TraceWriter
-from kimi_ref.parity.surgery.watching import watch_submodules, wrap_forward
 from kimi_ref.weights.safetensors_io import DTYPE_NAMES
 
-Traffic = Callable[[Mapping[str, Any]], Sequence[Segment] | None]
+Describer = Callable[[Mapping[str, Any]], Sequence[Segment] | None]
 """From the arguments of a forward pass, by name, to its requests; None for a pass to leave out."""
 
 
@@ -52,7 +50,7 @@ class Recording(Dump):
         path: Path | None,
         selection: Selection,
         prefix: str,
-        traffic: Traffic | None = None,
+        traffic: Describer | None = None,
     ) -> None:
         self.where, self._path = str(path or "recording"), path
         self._selection, self._names, self._prefix = selection, selection.names, prefix
@@ -233,40 +231,3 @@ def _first_float(name: str, args: Any, kwargs: Mapping[str, Any]) -> Iterator[tu
         if isinstance(value, Tensor) and value.is_floating_point():
             yield name, value
             return
-
-
-def record(
-    module: nn.Module,
-    path: str | os.PathLike[str] | None = None,
-    *,
-    taps: str | Iterable[str] = "standard",
-    names: Names | list[Names] | None = None,
-    prefix: str = "",
-    traffic: Traffic | None = None,
-    layers: str | Iterable[int] | None = None,
-) -> Recording:
-    """Record a model's inputs and its modules' outputs, until the `with` block ends or `stop()`.
-
-    Calls after the first continue it. Where one drops tokens from the cache, or holds other
-    requests, its cache or its positions must say so, or else `traffic`.
-
-    Args:
-        path: where to write the trace. With it, taps wait on disk rather than in memory.
-        taps: "standard", "drafter", "all", or globs of the model's own module paths.
-        names: the model's own names -> taps, as for `diff`. transformers' are known.
-        prefix: the path of `module` in the release, if it is only a part of the model.
-        traffic: given a call's arguments by name, returns a `Segment` for each of its requests in
-            the order of their rows, or None to leave the call out.
-        layers: keep only these decoder layers, as "0-2,5" or numbers, and the taps that feed them.
-    """
-    if not isinstance(module, nn.Module):
-        raise InputError(f"module: expected a torch.nn.Module, got {type(module).__name__}")
-    if vllm.is_vllm_model(module):
-        names, traffic = names or vllm.names_for(module), traffic or vllm.segments
-    if not prefix:
-        names = chosen_names(names, DEFAULTS.get(type(module).__module__))
-    globs = [taps] if isinstance(taps, str) else list(taps)
-    file = None if path is None else Path(path)
-    return Recording(
-        module, file, Selection(module, globs, NameMap(names), layers), prefix, traffic
-    )

@@ -1,1 +1,1 @@
-"""The judge: is each tap of a dump within what round-off can do?"""
+"""Is an error within what round-off can do? It sees only tensors, and never runs a model."""

@@ -10,9 +10,9 @@ from torch import Tensor
 from kimi_ref.common.precision import wide
 from kimi_ref.parity.judge.choices import Choice, same_sets, score_range
 from kimi_ref.parity.judge.noise import ordinary, rms
+from kimi_ref.parity.judge.rounding import MULTIPLE, rounding
 from kimi_ref.parity.judge.value_tests import worst
 from kimi_ref.parity.report.results import Measure
-from kimi_ref.parity.rounding import MULTIPLE, rounding
 from kimi_ref.text.indexer import selection_mask
 
 

@@ -16,7 +16,7 @@ from torch import Tensor
 from kimi_ref.common.op import Op
 from kimi_ref.common.precision import wide
 from kimi_ref.fast.attention import query_blocks
-from kimi_ref.parity.rounding import rounding
+from kimi_ref.parity.judge.rounding import rounding
 from kimi_ref.text.indexer import index_scores, selection_mask
 from kimi_ref.text.moe import group_scores
 

@@ -10,7 +10,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from kimi_ref.parity.rounding import MULTIPLE, rounding
+from kimi_ref.parity.judge.rounding import MULTIPLE, rounding
 
 # A rough twin already rounds more than a backend must, so it gets a smaller multiple.
 ROUGH_MULTIPLE = 1.5

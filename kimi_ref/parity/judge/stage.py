@@ -15,6 +15,12 @@ from kimi_ref.parity.judge.noise import Noise
 HUGE = 1e12  # stands for NaN and infinity, and can still be squared
 
 
+def row_errors(value: Tensor, golden: Tensor) -> Tensor:
+    """[R] each row's L2 error over the golden row's norm; infinite for NaN or for a zero norm."""
+    errors = (value - golden).norm(dim=-1) / golden.norm(dim=-1).clamp(min=1e-300)
+    return errors.where(errors < 1e30, torch.inf)
+
+
 @dataclass(frozen=True)
 class Components:
     """A tap's value, taken apart: into heads, into experts, into groups of rows, and so on.

@@ -7,9 +7,9 @@ from torch import Tensor
 
 from kimi_ref.parity.judge.gains import regressions
 from kimi_ref.parity.judge.noise import TINY, rms
+from kimi_ref.parity.judge.rounding import rounding
 from kimi_ref.parity.judge.stage import Stage
 from kimi_ref.parity.report.results import Measure
-from kimi_ref.parity.rounding import rounding
 
 POOLED_ROWS = 8  # fewer rows than this have no meaningful median
 

@@ -8,10 +8,10 @@ from torch import Tensor
 
 from kimi_ref.config import Config
 from kimi_ref.model import Kimi
+from kimi_ref.parity.probes.idle import BYTE_IDS, SHORT_IDS, TOWER, Component, mechanisms
 from kimi_ref.parity.report import Report
-from kimi_ref.parity.taps.idle import BYTE_IDS, SHORT_IDS, TOWER, Component, mechanisms
-from kimi_ref.parity.taps.inputs import plan_case
-from kimi_ref.parity.taps.table import Unit, tap_table, units_of
+from kimi_ref.parity.run.case import plan_case
+from kimi_ref.parity.run.taps import Unit, tap_table, units_of
 from kimi_ref.weights.part import Part, format_ranges
 
 # Steps of preprocessing -> the probes that need them, if a port makes its own pixels.

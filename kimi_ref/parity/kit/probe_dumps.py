@@ -13,8 +13,8 @@ from kimi_ref.model import Kimi
 from kimi_ref.parity.dumps import Dump
 from kimi_ref.parity.dumps.inputs import input_names
 from kimi_ref.parity.kit.folder import Kit
-from kimi_ref.parity.taps.idle import rotates
-from kimi_ref.parity.taps.inputs import Case, plan_case
+from kimi_ref.parity.probes.idle import rotates
+from kimi_ref.parity.run.case import Case, plan_case
 
 MEDIA = {"pixel_values", "grid_thws"}
 _INSERTED = -1  # stands for the id of a token of media
@@ -33,13 +33,13 @@ def _same_ids(dump: Dump, inputs: Dump) -> bool:
 
 def _sequences(case: Case) -> Iterator[Tensor]:
     """[2, T] for each: its ids, with media inserted, and their distances from its first token."""
-    assert case.layout
+    assert case.rows
     ids = case.inputs["input_ids"].cpu().flatten()
     if case.prompt:
         rows = case.prompt.source.cpu().flatten()
         ids = torch.cat([ids, ids.new_tensor([_INSERTED])])[rows.clamp(max=len(ids))]
-    tokens = torch.stack([ids, case.layout.positions.cpu().expand_as(case.layout.real).flatten()])
-    for rows in case.sequence_rows():
+    tokens = torch.stack([ids, case.rows.positions.cpu().expand_as(case.rows.real).flatten()])
+    for rows in case.rows.paths:
         yield tokens[:, rows] - torch.tensor([[0], [tokens[1, rows[0]]]])
 
 

@@ -17,8 +17,8 @@ from kimi_ref.parity.dumps.inputs import INPUTS
 from kimi_ref.parity.dumps.raw import C_HEADER, write_raw
 from kimi_ref.parity.kit import folder as layout
 from kimi_ref.parity.kit.golden import fingerprint, is_distinctive, rounded_to_odd
-from kimi_ref.parity.taps.probes import Probe, draw_probes
-from kimi_ref.parity.taps.tracing import save_trace, stream_trace
+from kimi_ref.parity.probes.named import Probe, draw_probes
+from kimi_ref.parity.run.tracing import save_trace, stream_trace
 from kimi_ref.progress import progress
 from kimi_ref.weights.config.fields import Fields
 from kimi_ref.weights.loading.checkpoint import INDEX, list_shards, read_headers

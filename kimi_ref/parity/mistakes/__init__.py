@@ -14,13 +14,12 @@ from kimi_ref.parity.mistakes import (  # noqa: F401  (importing them fills the 
     norms,
     patches,
     residuals,
-    restarts,
     rope,
     tower,
     traffic,
 )
 from kimi_ref.parity.mistakes.catalogue import MISTAKES, Mistake
-from kimi_ref.parity.surgery.copies import independent_copy
+from kimi_ref.parity.run.copies import independent_copy
 from kimi_ref.weights.loading.loader import require_golden
 
 __all__ = ["MISTAKES", "Mistake", "plant"]

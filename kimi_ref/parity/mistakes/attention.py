@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -12,8 +12,8 @@ from kimi_ref.common.attention import Visible
 from kimi_ref.common.precision import upcast
 from kimi_ref.fast.attention import query_blocks
 from kimi_ref.parity.mistakes.catalogue import Constant, Site, mistake
-from kimi_ref.parity.mistakes.steps import step_starts
-from kimi_ref.parity.surgery.edits import (
+from kimi_ref.parity.mistakes.steps import StepMap, steps_of
+from kimi_ref.parity.run.edits import (
     Call,
     change_arguments,
     change_use,
@@ -21,7 +21,7 @@ from kimi_ref.parity.surgery.edits import (
     replace_forward,
     watch_arguments,
 )
-from kimi_ref.text.layout import Layout
+from kimi_ref.text.layout import unpadded_layout
 from kimi_ref.text.mla import MLA
 
 
@@ -108,22 +108,29 @@ def mla_gate_silu(site: Site) -> None:
     replace_forward(site.module.gate, lambda x, gate: x * F.silu(gate))
 
 
-def _mask(site: Site, edit: Callable[..., Tensor]) -> None:
-    """Replace the mask [B, t, S] by `edit(mask, layout, query, key, start)`.
+class _Mask(NamedTuple):
+    right: Tensor  # [B, t, S]
+    query: Tensor  # [t, 1] the queries' places among the keys
+    key: Tensor  # [S]
+    layout: Any
+    steps: StepMap
 
-    The last three are token indices: of the queries [t, 1], of the keys [S], and of the first
-    token in each query's step [t, 1]. A query that would see nothing keeps its own mask.
-    """
+    def share(self, values: Tensor) -> Tensor:
+        """Where a query and a key have the same of these values [..., S]."""
+        return values[..., self.query] == values[..., None, :]
+
+
+def _mask(site: Site, edit: Callable[[_Mask], Tensor]) -> None:
+    """A query that would see nothing keeps its own mask."""
     arguments = watch_arguments(site.module)
 
     def core(call: Call) -> Any:
-        q, k = call.q, call.k
-        key, cached = torch.arange(k.shape[1], device=k.device), k.shape[1] - q.shape[1]
-        start = step_starts(site, q, cached)
+        steps = steps_of(layout := arguments.layout or unpadded_layout(call.k))
+        key = torch.arange(len(steps.start), device=call.k.device)
 
         def edited(rows: slice) -> Tensor:
-            mask = call.visible(rows)
-            new = edit(mask, arguments.layout, key[cached:][rows, None], key, start[rows, None])
+            query = key[-call.q.shape[1] :][rows, None]
+            new = edit(_Mask(mask := call.visible(rows), query, key, layout, steps))
             return torch.where(new.any(-1, keepdim=True), new, mask)
 
         return call(visible=edited)
@@ -133,43 +140,32 @@ def _mask(site: Site, edit: Callable[..., Tensor]) -> None:
 
 @mistake(MLA, "Mask later tokens: attention is not causal in the backend.", causal=False)
 def mla_not_causal(site: Site) -> None:
-    def whole_step(
-        mask: Tensor, layout: Layout, query: Tensor, key: Tensor, start: Tensor
-    ) -> Tensor:
-        same = layout.sequences[:, query] == layout.sequences[:, None]
-        cached = len(key) - layout.positions.shape[1]
-        starts = F.pad(step_starts(site, layout.positions, cached), (cached, 0), value=-1)
-        return mask | (same & (key > query) & (starts == start))
-
-    _mask(site, whole_step)
+    _mask(site, lambda m: m.right | (m.share(m.layout.sequences) & m.share(m.steps.start)))
 
 
 @mistake(MLA, "Let a query see its own key: the causal mask is off by one.")
 def mla_hides_own_key(site: Site) -> None:
-    _mask(site, lambda mask, layout, query, key, start: mask & (key != query))
+    _mask(site, lambda m: m.right & (m.key != m.query))
 
 
 @mistake(MLA, "Let a query see no further than its own key: the causal mask is off by one.")
 def mla_sees_next_key(site: Site) -> None:
-    _mask(site, lambda mask, layout, query, key, start: mask | (key == query + 1))
+    _mask(site, lambda m: m.right | ((m.key == m.query + 1) & m.share(m.steps.passes)))
 
 
 @mistake(MLA, "Mask the padding's keys.", needs="padding")
 def mla_attends_to_padding(site: Site) -> None:
-    def with_padding(mask: Tensor, layout: Layout, query: Tensor, key: Tensor, _: Tensor) -> Tensor:
-        return mask | ((layout.sequences[:, None] < 0) & (key <= query))
-
-    _mask(site, with_padding)
+    _mask(site, lambda m: m.right | ((m.layout.sequences[:, None] < 0) & (m.key <= m.query)))
 
 
 @mistake(MLA, "Mask the keys of other packed sequences.", needs="packing")
 def mla_attends_across_sequences(site: Site) -> None:
-    _mask(site, lambda mask, layout, query, key, start: mask | (key <= query))
+    _mask(site, lambda m: m.right | ((m.key <= m.query) & m.share(m.steps.passes)))
 
 
 @mistake(MLA, "Attend to the cached keys too, not only to the step's own.", needs="steps")
 def mla_cache_ignored(site: Site) -> None:
-    _mask(site, lambda mask, layout, query, key, start: mask & (key >= start))
+    _mask(site, lambda m: m.right & m.share(m.steps.start))
 
 
 @mistake(
@@ -178,7 +174,7 @@ def mla_cache_ignored(site: Site) -> None:
     needs="steps",
 )
 def mla_mask_ignores_cache_length(site: Site) -> None:
-    _mask(site, lambda mask, layout, query, key, start: mask & (key <= query - start))
+    _mask(site, lambda m: m.right & (m.steps.depth <= m.query - m.steps.start[m.query]))
 
 
 @mistake(
@@ -187,12 +183,14 @@ def mla_mask_ignores_cache_length(site: Site) -> None:
     needs="steps",
 )
 def mla_merge_with_base_2_logs(site: Site) -> None:
+    arguments = watch_arguments(site.module)
+
     def core(q: Tensor, k: Tensor, v: Tensor, scale: float, visible: Visible) -> Tensor:
-        start, blocks = step_starts(site, q, k.shape[1] - q.shape[1]), []
+        start, blocks = steps_of(arguments.layout or unpadded_layout(k)).start, []
         for rows in query_blocks(q.shape[1], k.shape[0] * k.shape[1] * q.shape[2]):
             scores = upcast(q[:, rows].transpose(1, 2) @ k.permute(0, 2, 3, 1)) * scale
             scores = scores.masked_fill(~visible(rows)[:, None], -torch.inf)
-            new = torch.arange(k.shape[1], device=k.device) >= start[rows, None]
+            new = start == start[-q.shape[1] :][rows, None]
             own, old = (scores.masked_fill(m, -torch.inf).logsumexp(-1, True) for m in (~new, new))
             scores = scores + torch.where(new, own, old) * (1 / math.log(2) - 1)
             blocks.append((scores.softmax(-1).to(v.dtype) @ v.transpose(1, 2)).transpose(1, 2))

@@ -24,8 +24,6 @@ class Site(NamedTuple):
     module: Any  # of a throwaway copy, free to alter
     path: str
     config: Config
-    # The backend's prefill and decode steps, if the module gets all of them in one call.
-    steps: Sequence[slice] = ()
 
 
 @dataclass(frozen=True)
@@ -63,11 +61,9 @@ class Mistake:
     causal: bool = True  # false if a token then depends on more than the one after it
     apply: Callable[..., None]
 
-    def sites(
-        self, root: nn.Module, path: str, config: Config, steps: Sequence[slice] = ()
-    ) -> list[Site]:
+    def sites(self, root: nn.Module, path: str, config: Config) -> list[Site]:
         found = (
-            Site(module, name, config, steps)
+            Site(module, name, config)
             for name, module in root.named_modules(prefix=path)
             if isinstance(module, self.kind) and re.search(self.path, name)
         )

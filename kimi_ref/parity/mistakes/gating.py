@@ -7,7 +7,7 @@ from torch import Tensor
 from kimi_ref.common.op import Op
 from kimi_ref.common.precision import upcast
 from kimi_ref.parity.mistakes.catalogue import Constant, Site, mistake
-from kimi_ref.parity.surgery.edits import Call, intercept, replace_forward
+from kimi_ref.parity.run.edits import Call, intercept, replace_forward
 from kimi_ref.text.mlp import situ, swiglu
 
 GATING = r"layers\..*(mlp|experts)\.activation$"

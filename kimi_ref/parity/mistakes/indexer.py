@@ -9,7 +9,7 @@ from kimi_ref.common.attention import Visible
 from kimi_ref.common.precision import upcast
 from kimi_ref.fast.attention import query_blocks
 from kimi_ref.parity.mistakes.catalogue import Site, mistake
-from kimi_ref.parity.surgery.edits import change_arguments, replace_forward, watch_arguments
+from kimi_ref.parity.run.edits import change_arguments, replace_forward, watch_arguments
 from kimi_ref.text.indexer import Indexer, index_scores, top_keys
 from kimi_ref.text.mla import MLA
 

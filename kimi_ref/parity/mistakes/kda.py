@@ -11,7 +11,7 @@ from kimi_ref.common.norm import rms_norm
 from kimi_ref.common.precision import upcast
 from kimi_ref.parity.mistakes.catalogue import EPS_BOUNDS, Constant, Site, mistake
 from kimi_ref.parity.mistakes.kda_calls import Result, Tokens, first_state, replace_core
-from kimi_ref.parity.surgery.edits import (
+from kimi_ref.parity.run.edits import (
     Call,
     change_arguments,
     change_output,

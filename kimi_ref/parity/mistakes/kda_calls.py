@@ -1,6 +1,6 @@
 """KDA's delta rule as its mistakes see it: tokens and a state in, outputs and a state out."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -8,9 +8,7 @@ from torch import Tensor
 
 from kimi_ref.common.precision import upcast
 from kimi_ref.parity.mistakes.catalogue import Site
-from kimi_ref.parity.mistakes.steps import steps_within
-from kimi_ref.parity.surgery.edits import Call, intercept
-from kimi_ref.text.kda import ShortConv
+from kimi_ref.parity.run.edits import Call, intercept
 from kimi_ref.text.layout import sequence_slices
 
 
@@ -50,22 +48,12 @@ def right_rule(call: Call) -> Rule:
     return lambda tokens, state: call(**tokens._asdict(), state=state, cu_seqlens=None)
 
 
-def in_turn(rule: Rule, pieces: Iterable[Tokens], state: Tensor | None) -> Result:
-    """Run each piece from the state that the one before it left."""
-    outputs = []
-    for piece in pieces:
-        out, state = rule(piece, state)
-        outputs.append(out)
-    assert state is not None
-    return torch.cat(outputs, dim=1), state
-
-
 def chunks_of(tokens: Tokens, size: int) -> list[Tokens]:
     return [tokens.at(slice(n, n + size)) for n in range(0, max(1, tokens.length), size)]
 
 
 def replace_core(site: Site, wrong: Callable[[Rule, Tokens, Tensor | None], Result]) -> None:
-    """Have `wrong(right rule, tokens, state)` run each step, or each packed sequence."""
+    """Have `wrong(right rule, tokens, state)` run each call, or each of its packed sequences."""
 
     def core(call: Call) -> Result:
         tokens = Tokens.of(call)
@@ -74,7 +62,7 @@ def replace_core(site: Site, wrong: Callable[[Rule, Tokens, Tensor | None], Resu
             return wrong(right_rule(call), piece, state)
 
         if call.cu_seqlens is None:
-            return in_turn(rule, map(tokens.at, steps_within(site, tokens.length)), call.state)
+            return rule(tokens, call.state)
         results = [
             rule(tokens.at(rows), None if call.state is None else call.state[n : n + 1])
             for n, rows in enumerate(sequence_slices(call.cu_seqlens, 1, tokens.length))
@@ -83,17 +71,3 @@ def replace_core(site: Site, wrong: Callable[[Rule, Tokens, Tensor | None], Resu
         return torch.cat(outputs, dim=1), torch.cat(states)
 
     intercept(site.module.core, core)
-
-
-def alter_history(site: Site, conv: ShortConv, alter: Callable[[Tensor, int], Tensor]) -> None:
-    """Hand each step of a convolution `alter(its history, its count of tokens)`."""
-
-    def in_steps(call: Call) -> tuple[Tensor, Tensor]:
-        outputs, history = [], call.history
-        for rows in steps_within(site, call.x.shape[1]):
-            history = None if history is None else alter(history, rows.stop - rows.start)
-            out, history = call(x=call.x[:, rows], real=call.real[:, rows], history=history)
-            outputs.append(out)
-        return torch.cat(outputs, dim=1), history
-
-    intercept(conv.conv, in_steps)

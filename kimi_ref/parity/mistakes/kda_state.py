@@ -10,12 +10,11 @@ from kimi_ref.parity.mistakes.kda_calls import (
     Result,
     Rule,
     Tokens,
-    alter_history,
     chunks_of,
     replace_core,
     right_rule,
 )
-from kimi_ref.parity.surgery.edits import Call, change_arguments, intercept
+from kimi_ref.parity.run.edits import Call, change_arguments, intercept
 from kimi_ref.text.kda import KDA, ShortConv
 from kimi_ref.text.layout import Layout, sequence_slices
 
@@ -39,10 +38,7 @@ def _between_chunks(site: Site, size: float, alter: Alter) -> None:
 
 
 def _between_steps(site: Site, alter: Alter) -> None:
-    def step(rule: Rule, tokens: Tokens, state: Tensor | None) -> Result:
-        return rule(tokens, None if state is None else alter(state))
-
-    replace_core(site, step)
+    change_arguments(site.module.core, state=lambda x: x if x is None else alter(x))
 
 
 @mistake(KDA, "Carry KDA's state across chunks; it is lost every {value} tokens.", constant=CHUNK)
@@ -74,7 +70,7 @@ def kda_state_leaks_across_sequences(site: Site) -> None:
     def core(call: Call) -> Result:
         if call.cu_seqlens is None:
             return call()
-        tokens, state = Tokens.of(call), None
+        tokens, state = Tokens.of(call), None if call.state is None else call.state[:1]
         outputs, states = [], []
         for rows in sequence_slices(call.cu_seqlens, 1, tokens.length):
             out, state = right_rule(call)(tokens.at(rows), state)
@@ -94,7 +90,7 @@ def kda_padding_enters_state(site: Site) -> None:
 
 
 def _history_between_steps(site: Site, alter: Alter) -> None:
-    alter_history(site, site.module, lambda history, _: alter(history))
+    change_arguments(site.module.conv, history=lambda x: x if x is None else alter(x))
 
 
 @mistake(ShortConv, "Carry the convolution's last inputs into the next step.", needs="steps")
@@ -122,7 +118,9 @@ def conv_leaks_across_sequences(site: Site) -> None:
     def conv(call: Call) -> Result:
         out, history = call()
         if call.cu_seqlens is not None:
-            out, _ = call(history=None, cu_seqlens=None)
+            out, _ = call(
+                history=None if call.history is None else call.history[:1], cu_seqlens=None
+            )
         return out, history
 
     intercept(site.module.conv, conv)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from kimi_ref.common.precision import upcast
 from kimi_ref.parity.mistakes.catalogue import GAIN_BOUNDS, Constant, Site, mistake
-from kimi_ref.parity.surgery.edits import (
+from kimi_ref.parity.run.edits import (
     Call,
     change_arguments,
     change_output,

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from kimi_ref.parity.mistakes.catalogue import Constant, Site, mistake
-from kimi_ref.parity.surgery.edits import Call, intercept
+from kimi_ref.parity.run.edits import Call, intercept
 from kimi_ref.text.moe import MoE
 
 RANKS = Constant(lambda site: None, (2, 4, 8, 16), fitted=False, counts=True, bounds=(2, 512))

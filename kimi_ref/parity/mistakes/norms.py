@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from kimi_ref.common.norm import RMSNorm, rms_norm
 from kimi_ref.parity.mistakes.catalogue import EPS_BOUNDS, Constant, Site, mistake
-from kimi_ref.parity.surgery.edits import change_output, replace_forward, replace_weight
+from kimi_ref.parity.run.edits import change_output, replace_forward, replace_weight
 from kimi_ref.text.kda import GatedRMSNorm
 from kimi_ref.vision.patch_embed import PatchProjection
 

@@ -9,15 +9,16 @@ from torch import Tensor, nn
 
 from kimi_ref.common.op import Op
 from kimi_ref.common.precision import upcast
+from kimi_ref.fast.tables import resampling_taps, temporal_merge
 from kimi_ref.parity.mistakes.catalogue import Site, mistake
-from kimi_ref.parity.surgery.edits import (
+from kimi_ref.parity.run.edits import (
+    Change,
     change_arguments,
     change_input,
     change_output,
     replace_forward,
-    watch_arguments,
 )
-from kimi_ref.vision.geometry import resampling_taps
+from kimi_ref.vision.geometry import Geometry
 from kimi_ref.vision.patch_embed import PatchProjection, PositionEmbedding
 
 MERGE = r"^vision_tower\.merge$"
@@ -44,15 +45,11 @@ def patch_channels_bgr(site: Site) -> None:
 
 def _resample(site: Site, resize: Callable[[Tensor, tuple[int, int]], Tensor]) -> None:
     """`resize` takes the table as [1, D, H0, W0] and an item's (h, w)."""
-    arguments = watch_arguments(site.module)
 
-    def each_item(table: Tensor, *_: Tensor) -> Tensor:
-        geometry, image = arguments.geometry, upcast(table).permute(2, 0, 1)[None]
-        pieces = []
-        for position in geometry.position.split(geometry.item.bincount().tolist()):
-            h, w = (position.amax(0) + 1).tolist()
-            pieces.append(resize(image, (h, w))[0, :, position[:, 0], position[:, 1]].T)
-        return torch.cat(pieces).to(table.dtype)
+    def each_item(table: Tensor, geometry: Geometry) -> Tensor:
+        image = upcast(table).permute(2, 0, 1)[None]
+        items = (resize(image, (h, w))[0].flatten(1).T.repeat(t, 1) for t, h, w in geometry.grids)
+        return torch.cat(list(items)).to(table.dtype)
 
     replace_forward(site.module.resample, each_item)
 
@@ -139,19 +136,28 @@ def merge_column_major(site: Site) -> None:
     change_output(site.module, lambda x: x.unflatten(1, block).transpose(1, 2).flatten(1, 2))
 
 
+def _merge(site: Site, index: Change = torch.clone, weight: Change = torch.clone) -> None:
+    """Merge by look-up tables that have been changed."""
+
+    def merge(x: Tensor, geometry: Geometry) -> Tensor:
+        return temporal_merge(x, index(geometry.merge_index), weight(geometry.merge_weight))
+
+    replace_forward(site.module, merge)
+
+
 @mistake(Op, "Group 2x2 blocks of the grid, not runs of four consecutive patches.", path=MERGE)
 def merge_consecutive_patches(site: Site) -> None:
-    change_arguments(site.module, index=lambda x: x.flatten(0, 1).sort(0).values.view_as(x))
+    _merge(site, index=lambda x: x.flatten(0, 1).sort(0).values.view_as(x))
 
 
 @mistake(Op, "Average a clip's frames; do not sum them.", path=MERGE, when=has_clips)
 def merge_sums_frames(site: Site) -> None:
-    change_arguments(site.module, weight=torch.sign)
+    _merge(site, weight=torch.sign)
 
 
 @mistake(Op, "Average all of a clip's frames, not only the first.", path=MERGE, when=has_clips)
 def merge_keeps_first_frame(site: Site) -> None:
-    change_arguments(site.module, index=lambda index: index[..., :1].expand_as(index))
+    _merge(site, index=lambda index: index[..., :1].expand_as(index))
 
 
 @mistake(nn.GELU, "Use the exact (erf) GELU in the projector; only the tower's is the tanh form.")

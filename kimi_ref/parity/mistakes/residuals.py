@@ -10,7 +10,7 @@ from kimi_ref.common.norm import rms_norm
 from kimi_ref.common.op import Op
 from kimi_ref.common.precision import upcast
 from kimi_ref.parity.mistakes.catalogue import GAIN_BOUNDS, Constant, Site, mistake
-from kimi_ref.parity.surgery.edits import (
+from kimi_ref.parity.run.edits import (
     change_arguments,
     change_input,
     change_output,

@@ -11,8 +11,8 @@ from kimi_ref.common.precision import wide
 from kimi_ref.common.rotation import rotate_pairs
 from kimi_ref.config import RopeConfig
 from kimi_ref.parity.mistakes.catalogue import Constant, Site, mistake
-from kimi_ref.parity.mistakes.steps import step_starts
-from kimi_ref.parity.surgery.edits import (
+from kimi_ref.parity.mistakes.steps import steps_of
+from kimi_ref.parity.run.edits import (
     Call,
     change_arguments,
     intercept,
@@ -112,7 +112,13 @@ def mla_rope_frequencies_in_bfloat16(site: Site) -> None:
 
 @mistake(MLA, "Continue a step's positions from the cache's length.", when=_rope, needs="steps")
 def positions_restart_each_step(site: Site) -> None:
-    change_arguments(site.module.table, positions=lambda p: p - p[:, step_starts(site, p)])
+    arguments = watch_arguments(site.module)
+
+    def restart(positions: Tensor) -> Tensor:
+        start = steps_of(arguments.layout).start
+        return positions - positions[:, start[-positions.shape[1] :] - len(start)]
+
+    change_arguments(site.module.table, positions=restart)
 
 
 @mistake(
@@ -122,8 +128,8 @@ def positions_skip_one_after_prefill(site: Site) -> None:
     arguments = watch_arguments(site.module)
 
     def skip(positions: Tensor) -> Tensor:
-        cached = arguments.layout.sequences.shape[1] - positions.shape[1]
-        return positions + (step_starts(site, positions, cached) > 0)
+        steps = steps_of(arguments.layout)
+        return positions + (steps.depth[steps.start[-positions.shape[1] :]] > 0)
 
     change_arguments(site.module.table, positions=skip)
 

@@ -1,25 +1,31 @@
-"""Where a backend's steps (its prefill, then each decode) fall among the tokens of a call.
+"""Where a backend's steps fall among the tokens of one call of MLA.
 
-A planted mistake is called step by step, through a cache. Diagnosis runs the same mistake over all
-the steps in one call, and gives it their boundaries. These helpers hide the difference.
+A planted model is called step by step, through its cache. The judge gives a layer all its `Rows`
+at once. A mistake reads either from here, and so is written once.
 """
 
-from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from kimi_ref.parity.mistakes.catalogue import Site
+from kimi_ref.parity.run.rows import Rows
+from kimi_ref.text.layout import Layout
 
 
-def steps_within(site: Site, tokens: int) -> Sequence[slice]:
-    """The backend's steps among the tokens of one call."""
-    steps = getattr(site.module, "segments", site.steps)  # of serving traffic; see `following`
-    return steps or [slice(0, tokens)]
+class StepMap(NamedTuple):
+    """Each is [S], for all the keys. The queries are the last of those."""
+
+    start: Tensor  # the first token that its request has in its pass
+    passes: Tensor  # its pass
+    depth: Tensor  # how many tokens its request has before it, padding included
 
 
-def step_starts(site: Site, like: Tensor, cached: int = 0) -> Tensor:
-    """[T] for each token of `like` [B, T, ...], the place at which its step starts."""
-    steps = steps_within(site, like.shape[1])
-    starts = [torch.full((rows.stop - rows.start,), cached + rows.start) for rows in steps]
-    return torch.cat(starts).to(like.device)
+def steps_of(layout: Layout | Rows) -> StepMap:
+    tensor = layout.sequences.new_tensor
+    if isinstance(layout, Rows):
+        starts = [rows.start for rows in layout.segments for _ in range(rows.start, rows.stop)]
+        return StepMap(tensor(starts), tensor(layout.pass_of), tensor(layout.depths))
+    keys = torch.arange(layout.sequences.shape[1], device=layout.sequences.device)
+    cached = len(keys) - layout.positions.shape[1]
+    return StepMap((keys >= cached) * cached, (keys >= cached).long(), keys)

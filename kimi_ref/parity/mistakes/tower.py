@@ -12,7 +12,7 @@ from kimi_ref.fast.tower import leaky_attention
 from kimi_ref.parity.mistakes.catalogue import Constant, Site, mistake
 from kimi_ref.parity.mistakes.patches import has_clips
 from kimi_ref.parity.mistakes.rope import THETA_BOUNDS, THETAS, rotate_halves
-from kimi_ref.parity.surgery.edits import (
+from kimi_ref.parity.run.edits import (
     change_arguments,
     change_use,
     replace_forward,

@@ -16,9 +16,9 @@ from kimi_ref.media.settings import media_config
 from kimi_ref.media.visuals import Visual
 from kimi_ref.model import Kimi
 from kimi_ref.parity.dtypes import NARROWEST_FIRST
-from kimi_ref.parity.pixels.mistakes import Grid, PixelMistake, Preprocessor, pixel_mistakes
+from kimi_ref.parity.pixels.mistakes import PatchGrid, PixelMistake, Preprocessor, pixel_mistakes
 from kimi_ref.parity.report import Explanation
-from kimi_ref.parity.taps.inputs import plan_case
+from kimi_ref.parity.run.case import plan_case
 
 LEVEL = 1 / 255
 MARGIN = 1.5  # over the honest error, which keeps bfloat16's budget under one level
@@ -66,12 +66,12 @@ def _budget(values: Tensor, config: MediaConfig) -> float:
 class DumpedItems(NamedTuple):
     """The backend's items from some point on."""
 
-    grids: list[Grid]
+    grids: list[PatchGrid]
     patches: tuple[Tensor, ...]
     budget: float
     last: bool  # no later image or video can own the items that follow
 
-    def holds(self, grids: Sequence[Grid]) -> bool:
+    def holds(self, grids: Sequence[PatchGrid]) -> bool:
         return (self.grids if self.last else self.grids[: len(grids)]) == grids
 
 

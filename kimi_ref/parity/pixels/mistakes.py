@@ -18,7 +18,7 @@ from kimi_ref.media.steps import blend, has_alpha, normalise, to_levels, to_patc
 from kimi_ref.media.visuals import Visual, decoding
 
 Levels = np.ndarray  # [H, W, 3], from 0 to 255
-Grid = tuple[int, ...]
+PatchGrid = tuple[int, ...]
 CLIP = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
 
 
@@ -56,7 +56,7 @@ class Preprocessor:
             ]
         return Resized(items, item, frames)
 
-    def finish(self, resized: Resized) -> tuple[list[Grid], np.ndarray]:
+    def finish(self, resized: Resized) -> tuple[list[PatchGrid], np.ndarray]:
         """The grids of all its items, and the patches of the chosen one."""
         (items, item, frames), config = resized, self.config
         if self.pad:

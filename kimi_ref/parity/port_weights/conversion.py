@@ -18,7 +18,7 @@ from kimi_ref.parity.port_weights.cost import measure_cost, plan_inputs
 from kimi_ref.parity.port_weights.overlay import Overlay
 from kimi_ref.parity.port_weights.page import render, render_in_notebook
 from kimi_ref.parity.port_weights.results import Results, describe
-from kimi_ref.parity.surgery.reloading import unrounded
+from kimi_ref.parity.run.reloading import unrounded
 from kimi_ref.weights.config.write import release_like
 from kimi_ref.weights.gguf.metadata import text_changes, tower_changes
 from kimi_ref.weights.gguf.reader import GgufWeights

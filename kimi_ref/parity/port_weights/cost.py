@@ -6,7 +6,7 @@ and not what it inherited. The logits come from a second run, in which errors ad
 
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple, cast
 
@@ -17,11 +17,11 @@ from kimi_ref.errors import InputError
 from kimi_ref.model import Kimi
 from kimi_ref.parity.dumps import open_dump
 from kimi_ref.parity.dumps.inputs import input_names
-from kimi_ref.parity.surgery.copies import copy_of
-from kimi_ref.parity.taps.inputs import Case, plan_case, read_inputs, refuse_non_finite
-from kimi_ref.parity.taps.table import Tap, Unit, hook, tap_table, units_of
-from kimi_ref.parity.taps.tracing import starting_state
-from kimi_ref.parity.taps.units import State, UnitRunner, exact_float32
+from kimi_ref.parity.run.case import Case, plan_case, read_inputs, refuse_non_finite
+from kimi_ref.parity.run.copies import copy_of
+from kimi_ref.parity.run.taps import Tap, Unit, hook, tap_table, units_of
+from kimi_ref.parity.run.tracing import starting_state
+from kimi_ref.parity.run.units import State, exact_float32, run_as_called
 from kimi_ref.progress import progress
 from kimi_ref.weights.part import Part
 
@@ -61,13 +61,13 @@ def _share(error: Tensor, whole: Tensor) -> float:
     return _finite(torch.where(errors == 0, 0, errors / sizes).square().mean().sqrt())
 
 
-class Plan(NamedTuple):
+class CostPlan(NamedTuple):
     case: Case
     measured: list[int]  # the units that are in the part, and that these inputs reach
     start: State | None  # before the first of those, if taps among the inputs give it
 
 
-def plan_inputs(model: Kimi, inputs: Mapping[str, Any], part: Part) -> Plan:
+def plan_inputs(model: Kimi, inputs: Mapping[str, Any], part: Part) -> CostPlan:
     dump = open_dump(inputs)
     given = read_inputs(model, dump, input_names(dump))
     given.pop("step_lengths", None)  # how tokens are split into steps changes no value
@@ -79,19 +79,19 @@ def plan_inputs(model: Kimi, inputs: Mapping[str, Any], part: Part) -> Plan:
     measured = [n for n, unit in units if _reaches(case, unit) and part.holds(unit.paths[0])]
     if not measured:
         raise InputError("inputs: this part needs input_ids, or pixel_values and grid_thws")
-    start = starting_state(model, UnitRunner(case), measured[0], dump) if part.layers else None
-    return Plan(case, measured, start)
+    start = starting_state(model, case, measured[0], dump) if part.layers else None
+    return CostPlan(case, measured, start)
 
 
 def _reaches(case: Case, unit: Unit) -> bool:
-    return bool(case.grids) if unit.half == "vision" else case.layout is not None
+    return bool(case.grids) if unit.half == "vision" else case.rows is not None
 
 
 class _Meter:
     """Runs the source, the other weights and plain bfloat16 side by side, a unit at a time."""
 
     def __init__(self, source: Kimi, other: Kimi, case: Case, state: State) -> None:
-        self.source, self.other, self.case, self.runner = source, other, case, UnitRunner(case)
+        self.source, self.other, self.case = source, other, case
         self.state, self.free = state, [state, state]  # the source's; the two that are not anchored
         self.costs: list[StageCost] = []
 
@@ -100,7 +100,7 @@ class _Meter:
         return [copy_of(self.other, None, unit.paths), rounded]
 
     def _real(self, x: Tensor, unit: Unit) -> Tensor:
-        layout = self.case.layout
+        layout = self.case.rows
         return x[layout.real] if unit.half == "text" and layout else x
 
     def _run(
@@ -109,7 +109,7 @@ class _Meter:
         with ExitStack() as hooks:
             for tap in taps:
                 hooks.enter_context(hook(model, tap, partial(visit, tap)))
-            return self.runner.run(model, unit, self.state)
+            return run_as_called(model, self.case, unit, self.state)
 
     def _anchored(self, model: Kimi, unit: Unit, golden: dict[Tap, Tensor]) -> list[Tensor]:
         """Each stage's output, with the source's put in its place for the next."""
@@ -137,33 +137,29 @@ class _Meter:
         self.state = after
         if run_free:
             pairs = zip(rivals, self.free, strict=True)
-            self.free = [self.runner.run(model, unit, state) for model, state in pairs]
+            self.free = [run_as_called(model, self.case, unit, state) for model, state in pairs]
 
     def skip(self, unit: Unit) -> None:
         """A unit outside the part runs on the source's weights alone."""
-        self.state = self.runner.run(self.source, unit, self.state)
+        self.state = run_as_called(self.source, self.case, unit, self.state)
         self.free = [self.state, self.state]
-
-    def _hidden(self, model: Kimi, state: State) -> Tensor:
-        """What the head reads, for the tokens whose logits are wanted: [tokens, width]"""
-        assert self.case.layout
-        x, blocks = state.to(model.like)
-        hidden, wanted = model.decoder.finish(cast(Tensor, x), blocks), self.case.layout.real
-        if (positions := self.case.logit_positions) is not None:
-            wanted = wanted & torch.zeros_like(wanted).scatter(1, positions, True)
-        return hidden[wanted]
 
     def finish(self, unit: Unit) -> Cost:
         rivals = self._rivals(unit)
         runs = [(self.source, self.state), *((model, self.state) for model in rivals)]
         runs += zip(rivals, self.free, strict=True)
-        step = max(1, _LOGITS_AT_ONCE // self.source.config.text.vocab_size)
-        hidden = [self._hidden(*run) for run in runs]
-        if not (tokens := len(hidden[0])):
+        assert self.case.rows
+        wanted = self.case.rows.real
+        if (positions := self.case.logit_positions) is not None:
+            wanted = wanted & torch.zeros_like(wanted).scatter(1, positions, True)
+        if not (tokens := int(wanted.sum())):
             raise InputError("logit_positions: all of them are padding")
+        step = max(1, _LOGITS_AT_ONCE // self.source.config.text.vocab_size // len(wanted))
         squares, kl, agreeing = torch.zeros(3, 2, dtype=torch.float64)
-        for pieces in zip(*(x.split(step) for x in hidden), strict=True):
-            heads = (model.head(x).double() for (model, _), x in zip(runs, pieces, strict=True))
+        for columns in wanted.any(0).nonzero()[:, 0].split(step):
+            case = replace(self.case, logit_positions=columns.expand(len(wanted), -1))
+            logits_of = (run_as_called(model, case, unit, state).x for model, state in runs)
+            heads = (cast(Tensor, x)[wanted[:, columns]].double() for x in logits_of)
             golden = next(heads)
             for n in range(2):
                 squares[n] += _share(next(heads) - golden, golden) ** 2 * len(golden)
@@ -178,7 +174,7 @@ class _Meter:
         return Cost((*self.costs, StageCost("logits", error, error, rounding)), tokens, *drifts)
 
 
-def measure_cost(source: Kimi, other: Kimi, plan: Plan) -> Cost:
+def measure_cost(source: Kimi, other: Kimi, plan: CostPlan) -> Cost:
     (case, measured, state), units = plan, units_of(source.config)
     taps, meter = tap_table(source.config).values(), _Meter(source, other, case, state or State())
     has_head = units[measured[-1]].kind == "head"

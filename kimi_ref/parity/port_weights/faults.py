@@ -27,7 +27,7 @@ UNRELATED = Fault("unrelated", "unrelated to the source: re-initialised, or anot
 
 
 @dataclass(frozen=True)
-class Grid:
+class CodeGrid:
     """The spacing of a format's levels: max(floor * the block's largest, relative * the value)."""
 
     name: str
@@ -38,7 +38,7 @@ class Grid:
     widest: float = 0.0  # the widest gap between levels, over the block's largest; 0 if unknown
 
     @classmethod
-    def of(cls, name: str, block: tuple[int, int], levels: Tensor) -> "Grid":
+    def of(cls, name: str, block: tuple[int, int], levels: Tensor) -> "CodeGrid":
         gaps = levels.diff()
         octave = levels[1:][gaps == gaps.max()].abs().min()  # where a float's last one starts
         relative = float(0.7 * gaps.max() / octave) if gaps.max() > gaps.min() else 0.0
@@ -46,7 +46,7 @@ class Grid:
         return cls(name, block, floor, relative, widest=widest)
 
     @classmethod
-    def of_ggml(cls, name: str, bits_per_weight: float) -> "Grid | None":
+    def of_ggml(cls, name: str, bits_per_weight: float) -> "CodeGrid | None":
         """Roughly: half a bit goes on scales, whose blocks may lie along either axis."""
         floor, codebook = 2 ** (1.5 - bits_per_weight), name.startswith(("IQ1", "IQ2", "IQ3", "Q1"))
         relative = {"F8_E4M3": 0.09, "NVFP4": 0.3, "MXFP4": 0.3}.get(name, 0.0)

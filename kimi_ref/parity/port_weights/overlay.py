@@ -12,10 +12,10 @@ from torch import Tensor
 
 from kimi_ref.errors import InputError
 from kimi_ref.model import Kimi
-from kimi_ref.parity.port_weights.faults import Fault, Grid
+from kimi_ref.parity.port_weights.faults import CodeGrid, Fault
 from kimi_ref.parity.port_weights.opening import open_port
 from kimi_ref.parity.port_weights.orders import Orders
-from kimi_ref.parity.surgery.reloading import with_weights
+from kimi_ref.parity.run.reloading import with_weights
 from kimi_ref.weights.config.write import release_like
 from kimi_ref.weights.formats import FLOATS, Header, TensorShape
 from kimi_ref.weights.loading.accounting import Problem, find_problems
@@ -143,12 +143,14 @@ class Overlay:
         found = self.port.source.headers.get(name)
         return found.shape if found else None
 
-    def grid(self, name: str) -> Grid | None:
+    def grid(self, name: str) -> CodeGrid | None:
         """Of the format that the port holds a weight in. None for plain floats."""
         if self.gguf:
-            return Grid.of_ggml(*self.gguf.bits_per_weight(name))
+            return CodeGrid.of_ggml(*self.gguf.bits_per_weight(name))
         kind = self.port.format(name)
-        return Grid.of(kind.name, kind.block_in(self.shape(name)), kind.levels) if kind else None
+        return (
+            CodeGrid.of(kind.name, kind.block_in(self.shape(name)), kind.levels) if kind else None
+        )
 
     def stored_as(self, name: str) -> str:
         if self.gguf:

@@ -14,8 +14,8 @@ from kimi_ref.parity.port_weights.faults import (
     SIXTEEN_BITS,
     UNEXPLAINED,
     UNRELATED,
+    CodeGrid,
     Fault,
-    Grid,
     affine_fault,
     ratio,
     sample_of,
@@ -127,7 +127,7 @@ class Residual:
     columns: Moments
     some_columns: Tensor  # [2, columns, rows]: the port's and the source's
 
-    def __init__(self, doubt: float, grid: Grid | None) -> None:
+    def __init__(self, doubt: float, grid: CodeGrid | None) -> None:
         self.scaled_by_row = bool(grid and grid.block[0] == 1)
         self.codebook = bool(grid and grid.codebook)
         self.doubt, self.differs, self.regridding = doubt, False, 0.0

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from kimi_ref.parity.port_weights.faults import Grid, ratio
+from kimi_ref.parity.port_weights.faults import CodeGrid, ratio
 
 _SLACK = 1.15  # quantisers differ in where they put the top level, and round their scales
 _SIGMAS, _TILE = 6.0, 128
@@ -27,7 +27,7 @@ def _is_even(along: Tensor, energy: Tensor, spread: Tensor) -> bool:
 
 
 def nearest_rounding(
-    blocks: Iterable[tuple[Tensor, Tensor]], grid: Grid, peaks: list[float]
+    blocks: Iterable[tuple[Tensor, Tensor]], grid: CodeGrid, peaks: list[float]
 ) -> float | None:
     """The distance, if no value is over half a step off and no row, column or tile has a gain of
     its own. None says only that the dear tests are needed.

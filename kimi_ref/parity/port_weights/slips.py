@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from kimi_ref.parity.port_weights.faults import Fault, Grid, distance, sample_of
+from kimi_ref.parity.port_weights.faults import CodeGrid, Fault, distance, sample_of
 from kimi_ref.parity.port_weights.gains import tiles
 
 _NEAR = 0.3  # a distance that 4-bit rounding stays within
@@ -82,7 +82,7 @@ def _scale_grids(x: Tensor, blocks: list[tuple[int, int]]) -> Iterator[Tensor]:
         yield largest.clamp(min=1e-30).log()
 
 
-def _wrong_scales(port: Tensor, source: Tensor, grid: Grid | None) -> Fault | None:
+def _wrong_scales(port: Tensor, source: Tensor, grid: CodeGrid | None) -> Fault | None:
     """The codes are right. Says which scales are not, by finding where the port's came from."""
     for axis, name in (0, "columns"), (1, "rows"):
         gains = ((port * source).sum(axis, True) / source.square().sum(axis, True)).nan_to_num(1)
@@ -113,7 +113,7 @@ def _wrong_gain(gain: float, source: Tensor, partner: Tensor | None) -> Fault:
 
 
 def name_slip(
-    fault: Fault, port: Tensor, source: Tensor, grid: Grid | None, partner: Tensor | None
+    fault: Fault, port: Tensor, source: Tensor, grid: CodeGrid | None, partner: Tensor | None
 ) -> Fault:
     """A more telling description than `fault`, if a known slip fits.
 

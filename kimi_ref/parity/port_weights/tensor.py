@@ -23,8 +23,8 @@ from kimi_ref.parity.port_weights.faults import (
     EIGHT_BITS,
     SIXTEEN_BITS,
     UNRELATED,
+    CodeGrid,
     Fault,
-    Grid,
     affine_fault,
     distance,
     ratio,
@@ -55,7 +55,7 @@ def _vector_fault(port: Tensor, source: Tensor, doubt: float) -> Fault | None:
     return Fault("strays", f"element {int(error.argmax())} is too far off for rounding")
 
 
-def _in_a_format(residual: Residual, grid: Grid, far: float, expected: float) -> Fault | None:
+def _in_a_format(residual: Residual, grid: CodeGrid, far: float, expected: float) -> Fault | None:
     usual = ratio(math.sqrt(residual.usual_squared_error()), math.sqrt(residual.energy))
     if usual > COMPENSATION * expected + SIXTEEN_BITS + residual.doubt:
         return Fault("too-far", f"off by {far:.2g}, where {grid.name} should cost {expected:.2g}")
@@ -81,7 +81,7 @@ def _in_plain_floats(residual: Residual, far: float) -> Fault | None:
 
 def compare_tensor(
     blocks: Iterable[tuple[Tensor, Tensor]],
-    grid: Grid | None = None,
+    grid: CodeGrid | None = None,
     doubt: float = 0.0,
     peaks: Sequence[float] = (),
 ) -> Judgement:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from kimi_ref.parity.judge.noise import TINY, rms
 from kimi_ref.parity.sampling.attending import PAGE, Attended
-from kimi_ref.parity.sampling.streaming import Block, Stream
+from kimi_ref.parity.sampling.streaming import Stream, Stretch
 
 SUSPECTS, KEYS_AT_ONCE, BACKGROUND_KEYS = 4, 8 * PAGE, 1024
 
@@ -53,8 +53,7 @@ def suspect_pages(
     white, mixing, sizes = _whitened(error.flatten(0, 1), mixing)
     found: list[tuple[float, int, int]] = []
 
-    def visit(block: Block, _: Any) -> None:
-        assert block.keys is not None and block.values is not None
+    def visit(block: Stretch, _: Any) -> None:
         for at in range(0, block.keys.shape[1], KEYS_AT_ONCE):
             keys, start = slice(at, at + KEYS_AT_ONCE), block.rows.start + at
             shares = attended.shares(start, block.keys[:, keys], block.values[:, keys])
@@ -72,15 +71,14 @@ def suspect_pages(
 
 def leaning_on(stream: Stream, pages: list[Page], scale: float, count: int) -> list[int]:
     """For each page, about the `count` later columns that attend to it most. Fills in the pages."""
-    stride = max(1, stream.tokens.layout.real.shape[1] // BACKGROUND_KEYS)
+    stride = max(1, stream.whole.frames["tokens"].leading[1] // BACKGROUND_KEYS)
     background: list[Tensor] = []  # a few keys, which stand for all in a softmax's sum
     weights: list[list[Tensor]] = [[] for _ in pages]
 
-    def visit(block: Block, _: Any) -> None:
-        assert block.queries is not None and block.keys is not None and block.values is not None
+    def visit(block: Stretch, _: Any) -> None:
 
         def log_sum(keys: Tensor) -> Tensor:
-            heads = zip(block.queries.unbind(2), keys.unbind(2), strict=True)  # type: ignore[union-attr]
+            heads = zip(block.queries.unbind(2), keys.unbind(2), strict=True)
             return torch.stack([(q @ k.mT * scale).logsumexp(-1) for q, k in heads])
 
         background.append(block.keys[:, ::stride].clone())

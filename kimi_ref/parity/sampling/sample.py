@@ -1,24 +1,28 @@
 """The sampled tokens as a dump in which attention still sees all the others."""
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
 from functools import cached_property, partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from kimi_ref.parity.judge.components import Contributions
-from kimi_ref.parity.judge.replay import GOLDEN, Arithmetic
+from kimi_ref.parity.anchoring.aligned import AlignedDump
+from kimi_ref.parity.anchoring.components import Contributions
+from kimi_ref.parity.arithmetic.twins import GOLDEN, Arithmetic
 from kimi_ref.parity.judge.stage import Components
+from kimi_ref.parity.run.edits import (
+    Call,
+    change_arguments,
+    change_output,
+    find,
+    intercept,
+    replace_forward,
+)
+from kimi_ref.parity.run.following import recurrent_seams
 from kimi_ref.parity.sampling.attending import PAGE, Attended, RunningAttention
-from kimi_ref.parity.sampling.excerpt import Excerpt
 from kimi_ref.parity.sampling.pages import Page
 from kimi_ref.parity.sampling.scouting import SCOUT
-from kimi_ref.parity.sampling.streaming import AllTokens, Block, Stream
-from kimi_ref.parity.surgery.calls import after_call, around_call, before_call
-from kimi_ref.parity.surgery.edits import Call, find
-from kimi_ref.parity.taps.following import recurrent_seams
+from kimi_ref.parity.sampling.streaming import Stream, Stretch, feeds_attention
 from kimi_ref.text.indexer import selection_mask
 from kimi_ref.text.mla import MLA
 
@@ -27,53 +31,48 @@ class _Context:
     """What the other tokens give one run of one layer on the sample."""
 
     def __init__(self, sample: "Sample", unit: int, arithmetic: Arithmetic) -> None:
-        self.sample, self.known = sample, sample.tokens.feeds_attention(unit)
-        self.stream = partial(Stream, sample.tokens, unit, arithmetic)
+        self.columns, self.sequences = sample.columns, len(sample.whole.frames["sequences"].real)
+        self.known = feeds_attention(sample.whole, unit)
+        self.stream = partial(Stream, sample.whole, unit, arithmetic)
         self.mask = sample.visible  # [B, sampled, all tokens]
         self.attention: RunningAttention | None = None
         self.gate: Tensor | None = None
 
     @cached_property
-    def _recurrences(self) -> list[tuple[Tensor, Tensor]]:
+    def _recurrences(self) -> list[tuple[Tensor, Any]]:
         """Of each recurrent seam: its outputs at the sampled tokens, and its last states."""
-        stream, columns, pieces = self.stream("core"), self.sample.columns, []
+        stream, columns, pieces = self.stream("core"), self.columns, []
 
-        def keep(block: Block, _: Any) -> None:
+        def keep(block: Stretch, _: Any) -> None:
             inside = columns[(columns >= block.rows.start) & (columns < block.rows.stop)]
             pieces.append([out[:, inside - block.rows.start] for out in block.outputs])
 
         stream.each_block(keep)
         outputs = (torch.cat(outs, dim=1) for outs in zip(*pieces, strict=True))
-        states = (self._by_sequence(each.last_states()) for each in stream.recurrences)
+        states = (each.last_states() for each in stream.recurrences)
         return list(zip(outputs, states, strict=True))
-
-    def _by_sequence(self, states: Tensor) -> Tensor:
-        """A packed sequence of no tokens has a row too."""
-        real = self.sample.frame_of("sequences").real
-        if len(states) == len(real):
-            return states
-        return states.new_zeros(len(real), *states.shape[1:]).index_put_((real,), states)
 
     def recur(self, number: int, call: Call) -> tuple[Tensor, Tensor]:
         if self.known:
             return self._recurrences[number]
         out, state = call()
-        sequences = len(self.sample.frame_of("sequences").real)
-        return out * torch.nan, state[:1].expand(sequences, *state.shape[1:]) * torch.nan
+        return out * torch.nan, state[:1].expand(self.sequences, *state.shape[1:]) * torch.nan
 
-    def index_keys(self, call: Call) -> dict[str, Any]:
+    def choose(self, call: Call) -> Tensor:
         pieces, mask = list[Any](), self.mask
         if self.known:
             self.stream("indexer").each_block(lambda block, _: pieces.append(block.keys))
         else:
             pieces.append(call.keys[:, :1].expand(-1, mask.shape[2], -1) * torch.nan)
-        return {"keys": torch.cat(pieces, dim=1), "visible": lambda rows: mask[:, rows]}
+        return call(keys=torch.cat(pieces, dim=1), visible=lambda rows: mask[:, rows])
 
-    def keep_chosen(self, _: Any, result: tuple[Tensor, Tensor]) -> None:
-        self.mask = selection_mask(result[0], self.mask.shape[2])
+    def keep_chosen(self, chosen: Tensor) -> Tensor:
+        self.mask = selection_mask(chosen, self.mask.shape[2])
+        return chosen
 
-    def keep_gate(self, given: dict[str, Any], _: Tensor) -> None:
-        self.gate = given["gate"].sigmoid()
+    def keep_gate(self, gate: Tensor) -> Tensor:
+        self.gate = gate.sigmoid()
+        return gate
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, scale: float, visible: Any) -> Tensor:
         """`q` are the last of the sampled tokens. The keys of the sample alone are of no use."""
@@ -81,8 +80,7 @@ class _Context:
         if not self.known:
             return attention.result() * torch.nan
 
-        def add(block: Block, _: Any) -> None:
-            assert block.keys is not None and block.values is not None
+        def add(block: Stretch, _: Any) -> None:
             attention.add(block.keys, block.values, mask[..., block.rows])
 
         self.stream("core").each_block(add)
@@ -90,33 +88,33 @@ class _Context:
         return attention.result()
 
 
-class Sample(Excerpt):
-    def __init__(self, tokens: AllTokens, columns: Tensor) -> None:
-        super().__init__(tokens.whole, columns, tokens.whole.read)
-        self.tokens = tokens
+class Sample:
+    def __init__(self, whole: AlignedDump, columns: Tensor) -> None:
+        assert whole.case.rows
+        self.whole, self.columns, self.visible = whole, columns, whole.case.rows.visible(columns)
         self.pages: dict[int, list[Page]] = {}  # suspected of being dropped, by unit
         self._exact: dict[int, _Context] = {}
-        layers = [n for n, unit in enumerate(self.units) if unit.kind == "layer"]
-        self.incomplete |= not all(map(tokens.feeds_attention, layers))
-        self.visible = (tokens.whole.case.forest or tokens.layout).visible(columns)  # type: ignore[arg-type]
 
-    @contextmanager
-    def mixing(self, layer: nn.Module, unit: int, arithmetic: Any) -> Iterator[None]:
+    def as_dump(self) -> AlignedDump:
+        whole = self.whole
+        layers = (n for n, unit in enumerate(whole.graph.units) if unit.kind == "layer")
+        incomplete = whole.incomplete or not all(feeds_attention(whole, n) for n in layers)
+        seeing = {"follow": self._follow, "pages": self._page_components}
+        return whole.subset(self.columns, incomplete=incomplete, **seeing)  # type: ignore[arg-type]
+
+    def _follow(self, layer: nn.Module, unit: int, arithmetic: Arithmetic) -> None:
         context = _Context(self, unit, arithmetic)
         if arithmetic is SCOUT or arithmetic == GOLDEN:
             self._exact = {unit: context}
-        with ExitStack() as changes:
-            for number, seam in enumerate(recurrent_seams(layer)):
-                changes.enter_context(around_call(seam, partial(context.recur, number)))
-            for mla in find(layer, MLA):
-                mla.core.fn = context.attend  # which the test of the softmax scale calls too
-                changes.enter_context(around_call(mla.core, partial(_own_function, mla.core.fn)))
-                if mla.config.output_gate:
-                    changes.enter_context(after_call(mla.gate, context.keep_gate))
-                if mla.indexer:
-                    changes.enter_context(before_call(mla.indexer.choose, context.index_keys))
-                    changes.enter_context(after_call(mla.indexer, context.keep_chosen))
-            yield
+        for number, (_, seam) in enumerate(recurrent_seams(layer)):
+            intercept(seam, partial(context.recur, number))
+        for mla in find(layer, MLA):
+            replace_forward(mla.core, context.attend)
+            if mla.config.output_gate:
+                change_arguments(mla.gate, gate=context.keep_gate)
+            if mla.indexer:
+                intercept(mla.indexer.choose, context.choose)
+                change_output(mla.indexer, context.keep_chosen)
 
     def attended(self, unit: int, count: int) -> Attended | None:
         """Of the latest run in float32 or float64."""
@@ -124,7 +122,7 @@ class Sample(Excerpt):
             return None
         return Attended(run.attention, run.mask, run.gate, count)
 
-    def page_components(self, unit: int, inside: Contributions) -> list[Components]:
+    def _page_components(self, unit: int, inside: Contributions) -> list[Components]:
         if not (pages := self.pages.get(unit)) or not (run := self.attended(unit, inside.tokens)):
             return []
         columns = self.columns[inside.rows % len(self.columns), None]
@@ -132,8 +130,3 @@ class Sample(Excerpt):
         names = [f"keys {page.start}-{page.start + PAGE - 1}" for page in pages]
         vectors = torch.stack(shares, dim=1) @ inside.mixing.flatten(1).T
         return [inside.as_components("page", names, vectors)]
-
-
-def _own_function(attend: Any, call: Call) -> Tensor:
-    """Mistakes that edit the mask count on having every token, so they are passed over."""
-    return attend(call.q, call.k, call.v, call.scale, call.visible)

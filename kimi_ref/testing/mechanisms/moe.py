@@ -18,7 +18,7 @@ from kimi_ref.testing.mechanisms.base import (
     released,
 )
 from kimi_ref.text import mlp
-from kimi_ref.text.moe import route, routed_experts, routing_steps
+from kimi_ref.text.moe import Router, route, routed_experts
 
 _GATINGS = {"silu": GatingConfig(), "situ": GatingConfig(kind="situ", gate_cap=4.0, up_cap=25.0)}
 
@@ -38,14 +38,15 @@ def experts(
 
 def _choice(own: Tensor, x: Tensor, weight: Tensor, bias: Tensor, config: MoEConfig) -> Choice:
     """A kernel may leave the logits in the precision of `x`, as a plain matrix product does."""
-    score, choose, _ = routing_steps(config)
-    scores = score(x @ weight.T, torch.eye(len(weight), dtype=x.dtype))
-    return Choice(choose, {"biased": scores + bias}, own, 1, bias)
+    router = Router(0, config)
+    scores = router.score(x @ weight.T, torch.eye(len(weight), dtype=x.dtype))
+    return Choice(router.choose, {"biased": scores + bias}, own, 1, bias)
 
 
 def _weigh(chosen: Tensor, x: Tensor, weight: Tensor, bias: Tensor, config: MoEConfig) -> Any:
-    score, _, weigh = routing_steps(config)
-    return chosen, weigh(score(x, weight), chosen)
+    router = Router(0, config)
+    scores = router.score(x, weight)
+    return chosen, router.weigh(scores + bias if config.bias_in_weights else scores, chosen)
 
 
 def _router(d: Draw) -> tuple[Any, ...]:

@@ -13,10 +13,10 @@ from kimi_ref.files import read_json
 from kimi_ref.weights.config.fields import Fields
 from kimi_ref.weights.config.known_keys import KNOWN_KEYS
 from kimi_ref.weights.formats.awq import Awq
-from kimi_ref.weights.formats.base import Block, Format
+from kimi_ref.weights.formats.base import BlockShape, Format
 from kimi_ref.weights.formats.fp8 import Fp8
 from kimi_ref.weights.formats.gptq import Gptq
-from kimi_ref.weights.formats.identify import Precision, Quantisation, Scheme
+from kimi_ref.weights.formats.identify import NarrowType, Quantisation, Scheme
 from kimi_ref.weights.formats.int8 import Int8
 from kimi_ref.weights.formats.mxfp4 import Mxfp4
 from kimi_ref.weights.formats.mxfp8 import Mxfp8
@@ -122,7 +122,7 @@ def _schemes(f: Fields) -> list[Scheme]:
     return _unknown(f.get("quant_method", None) or "a quantization_config with no quant_method")
 
 
-def _kv_cache(f: Fields) -> Precision | None:
+def _kv_cache(f: Fields) -> NarrowType | None:
     if isinstance(f.get("kv_cache_scheme", None), dict):
         return _precision(f.section("kv_cache_scheme"))
     for layer in _members(f, "kv_cache_quant_config"):
@@ -131,7 +131,7 @@ def _kv_cache(f: Fields) -> Precision | None:
     return "fp8" if named == "FP8" else "fp4" if named == "NVFP4" else None
 
 
-def _group(f: Fields) -> Block:
+def _group(f: Fields) -> BlockShape:
     return _BY_CHANNEL if f.get("group_size", -1) in (-1, None) else (1, f.count("group_size"))
 
 
@@ -143,7 +143,7 @@ def _fp8(f: Fields) -> list[Scheme]:
         return _unknown(f"FP8 whose weight_scale_semantics is {meaning}")
     in_blocks = not f.is_null("weight_block_size", None)
     blocks = [f.pair("weight_block_size")] if in_blocks else [_BY_TENSOR, _BY_CHANNEL]
-    inputs: Precision | None = None if f.is_null("activation_scheme", None) else "fp8"
+    inputs: NarrowType | None = None if f.is_null("activation_scheme", None) else "fp8"
     return [Scheme(Fp8(block=block, divides=bool(meaning)), inputs) for block in blocks]
 
 
@@ -177,10 +177,10 @@ def _gptq(f: Fields) -> list[Scheme]:
     return [Scheme(kind)]
 
 
-def _precision(arguments: Fields | None) -> Precision | None:
+def _precision(arguments: Fields | None) -> NarrowType | None:
     """Of compressed-tensors' description of activations or of a cache."""
     kind = arguments and f"{arguments.get('type', 'int')}{arguments.get('num_bits', 8)}"
-    known: dict[object, Precision] = {"float4": "fp4", "float8": "fp8", "int8": "int8"}
+    known: dict[object, NarrowType] = {"float4": "fp4", "float8": "fp8", "int8": "int8"}
     return known.get(kind)
 
 
@@ -261,8 +261,8 @@ def _stages(layer: Fields, key: str) -> list[Fields]:
     return [Fields({key: stage}, layer.where).section(key) for stage in stages]
 
 
-def _quark_precision(layer: Fields, key: str) -> Precision | None:
-    known: dict[str, Precision] = {"fp4": "fp4", "fp8_e4m3": "fp8", "int8": "int8"}
+def _quark_precision(layer: Fields, key: str) -> NarrowType | None:
+    known: dict[str, NarrowType] = {"fp4": "fp4", "fp8_e4m3": "fp8", "int8": "int8"}
     return next((known.get(str(s.get("dtype"))) for s in _stages(layer, key)), None)
 
 

@@ -13,7 +13,7 @@ from einops import rearrange
 from torch import Tensor
 
 from kimi_ref.weights.formats.base import (
-    Block,
+    BlockShape,
     Coded,
     Format,
     Header,
@@ -50,7 +50,7 @@ def decode_awq(
 
 @dataclass(frozen=True, kw_only=True)
 class Awq(Format):
-    block: Block = (1, 128)
+    block: BlockShape = (1, 128)
     zero_point: bool = True
     name = "AWQ"
     scale_part = "scales"

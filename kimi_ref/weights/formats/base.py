@@ -14,7 +14,9 @@ import torch
 from torch import Tensor
 
 TensorShape = tuple[int, ...]
-Block = tuple[int | None, int | None]  # rows and columns that share a scale; None is all of them
+BlockShape = tuple[
+    int | None, int | None
+]  # rows and columns that share a scale; None is all of them
 FLOATS = ("BF16", "F16", "F32", "F64")
 
 
@@ -51,7 +53,7 @@ class Format(ABC):
     """A way to store a matrix [out, in]."""
 
     bits: int = 4  # of one code
-    block: Block = (1, 32)
+    block: BlockShape = (1, 32)
     zero_point: bool = False  # whether each block has an offset of its own
 
     @property
@@ -135,7 +137,7 @@ def guess_group(groups: int, columns: int, usual: int) -> int:
     return columns // groups if groups and columns % groups == 0 else usual
 
 
-def guess_block(scale: Header | None, shape: TensorShape, usual: Block) -> Block:
+def guess_block(scale: Header | None, shape: TensorShape, usual: BlockShape) -> BlockShape:
     """The block that a grid of scales implies, where no config says so."""
     if scale is None:
         return usual

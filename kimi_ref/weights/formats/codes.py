@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from kimi_ref.errors import InputError
-from kimi_ref.weights.formats.base import Block, Stored
+from kimi_ref.weights.formats.base import BlockShape, Stored
 from kimi_ref.weights.formats.memory import copy_as
 
 E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
@@ -82,7 +82,7 @@ def groups_of_columns(index: Tensor, groups: int) -> Tensor:
     return index.long()
 
 
-def split_blocks(weight: Tensor, block: Block) -> Tensor:
+def split_blocks(weight: Tensor, block: BlockShape) -> Tensor:
     """[out, in] -> float64 [blocks down, height, blocks across, width], padded with zeros"""
     rows, columns = weight.shape
     height, width = block[0] or rows, block[1] or columns
@@ -96,7 +96,7 @@ def join_blocks(blocks: Tensor, like: Tensor) -> Tensor:
 
 
 def round_to_integers(
-    weight: Tensor, bits: int, block: Block, zero_point: bool, scale_dtype: torch.dtype
+    weight: Tensor, bits: int, block: BlockShape, zero_point: bool, scale_dtype: torch.dtype
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Unsigned codes [out, in], and a scale and an unsigned zero point for each block."""
     blocks, half, top = split_blocks(weight, block), 2 ** (bits - 1), 2**bits - 1

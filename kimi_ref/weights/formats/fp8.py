@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from kimi_ref.weights.formats.base import (
-    Block,
+    BlockShape,
     Coded,
     Format,
     Header,
@@ -46,7 +46,7 @@ def decode_fp8(
     return (factors * weight.to(work)).to(dtype)
 
 
-def encode_fp8(weight: Tensor, block: Block = BLOCK) -> tuple[Tensor, Tensor]:
+def encode_fp8(weight: Tensor, block: BlockShape = BLOCK) -> tuple[Tensor, Tensor]:
     """[out, in] -> e4m3 [out, in], and a float32 scale for each block"""
     blocks = split_blocks(weight, block)
     scale = (blocks.abs().amax((1, 3), keepdim=True) / E4M3_MAX).float()
@@ -57,7 +57,7 @@ def encode_fp8(weight: Tensor, block: Block = BLOCK) -> tuple[Tensor, Tensor]:
 @dataclass(frozen=True, kw_only=True)
 class Fp8(Format):
     bits: int = 8
-    block: Block = BLOCK
+    block: BlockShape = BLOCK
     # Quark and ModelOpt name the scale as compressed-tensors does.
     layout: Literal["deepseek", "compressed-tensors"] = "deepseek"
     divides: bool = False

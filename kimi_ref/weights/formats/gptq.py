@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from kimi_ref.weights.formats.base import (
-    Block,
+    BlockShape,
     Coded,
     Format,
     Header,
@@ -58,7 +58,7 @@ def decode_gptq(
 
 @dataclass(frozen=True, kw_only=True)
 class Gptq(Format):
-    block: Block = (1, 128)
+    block: BlockShape = (1, 128)
     zero_point: bool = True
     zero_offset: int = 1  # by how much the stored zero points fall short
     borrows: bool = False

@@ -30,14 +30,14 @@ PARTS = (
     *("weight", "weight_scale_2", "weight_global_scale", "weight_zero_point", "weight_shape"),
     *("weight_g_idx", "qzeros", "g_idx", "biases", *UNKNOWN_PARTS),
 )
-Precision = Literal["fp4", "fp8", "int8"]
+NarrowType = Literal["fp4", "fp8", "int8"]
 
 
 class Scheme(NamedTuple):
     """A format that a config names, and what the inputs of such a matrix are rounded to."""
 
     format: Format
-    activations: Precision | None = None
+    activations: NarrowType | None = None
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class Quantisation:
     """What a checkpoint's configs say of it."""
 
     schemes: tuple[Scheme, ...] = ()
-    kv_cache: Precision | None = None
+    kv_cache: NarrowType | None = None
     unknown: str | None = None  # a scheme that they name, for which there is no decoder
     transformed: bool = False  # the decoder's matrices were rotated, quantised or not
     unknown_key: str | None = None  # of a scheme that has a decoder
@@ -53,7 +53,7 @@ class Quantisation:
     def stating(self, found: Format) -> list[Scheme]:
         return [scheme for scheme in self.schemes if type(scheme.format) is type(found)]
 
-    def activations_of(self, found: Format) -> set[Precision]:
+    def activations_of(self, found: Format) -> set[NarrowType]:
         schemes = [s for s in self.stating(found) if found.as_stated(s.format) == found]
         return {scheme.activations for scheme in schemes if scheme.activations}
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from kimi_ref.weights.formats.base import (
-    Block,
+    BlockShape,
     Coded,
     Format,
     Header,
@@ -33,7 +33,7 @@ def decode_int8(
 @dataclass(frozen=True, kw_only=True)
 class Int8(Format):
     bits: int = 8  # a config may say that fewer of a byte's bits are used
-    block: Block = (1, None)
+    block: BlockShape = (1, None)
 
     @property
     def name(self) -> str:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from kimi_ref.weights.formats.base import (
     FLOATS,
-    Block,
+    BlockShape,
     Coded,
     Format,
     Header,
@@ -47,7 +47,7 @@ def decode_mlx_affine(
 
 @dataclass(frozen=True, kw_only=True)
 class MlxAffine(Format):
-    block: Block = (1, 64)
+    block: BlockShape = (1, 64)
     zero_point: bool = True  # its bias, which need not be a whole number of steps
     scale_part = "scales"
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from kimi_ref.errors import InputError
-from kimi_ref.weights.formats.base import Block, Coded, Format, Header, TensorShape
+from kimi_ref.weights.formats.base import BlockShape, Coded, Format, Header, TensorShape
 from kimi_ref.weights.formats.codes import E4M3_MAX, join_blocks, split_blocks
 from kimi_ref.weights.formats.fp8 import Fp8, decode_fp8
 
@@ -31,7 +31,7 @@ def decode_mxfp8(weight: Tensor, scale: Tensor, dtype: torch.dtype = torch.float
 
 @dataclass(frozen=True, kw_only=True)
 class Mxfp8(Fp8):
-    block: Block = BLOCK
+    block: BlockShape = BLOCK
     layout: Literal["compressed-tensors"] = "compressed-tensors"
     name = "MXFP8"
 

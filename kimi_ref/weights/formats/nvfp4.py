@@ -11,7 +11,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from kimi_ref.weights.formats.base import Block, Coded, Format, Header, Stored, TensorShape
+from kimi_ref.weights.formats.base import BlockShape, Coded, Format, Header, Stored, TensorShape
 from kimi_ref.weights.formats.codes import (
     E2M1,
     E2M1_BY_CODE,
@@ -51,7 +51,7 @@ def decode_nvfp4(
 
 @dataclass(frozen=True, kw_only=True)
 class Nvfp4(Format):
-    block: Block = (1, 16)
+    block: BlockShape = (1, 16)
     layout: Literal["modelopt", "compressed-tensors"] = "modelopt"
     name = "NVFP4"
 

@@ -1,0 +1,1 @@
+"""The honest ways in which a twin may round."""

@@ -1,0 +1,1 @@
+"""Inputs that reach each mechanism, and which mechanisms a run left idle."""
