@@ -9,6 +9,8 @@ from benchmarks.detection.harsh import SINK_TOKEN
 from benchmarks.detection.models import FROM_SCRATCH, TRAINED
 from benchmarks.detection.trained import PASSAGE, TOKENS
 from kimi_ref.config import Config, VisionConfig
+from kimi_ref.parity.dumps.traffic import Segment, link_rows, number_requests
+from kimi_ref.parity.probes.combined import ordinary_ids
 from kimi_ref.vision.geometry import token_counts
 
 ORDINARY_TOKENS = 250  # the seeded models' special tokens come after these
@@ -71,3 +73,34 @@ def inputs_of(kind: str, config: Config, seed: int, model: str = "") -> dict[str
     if decoded:
         inputs["step_lengths"] = torch.tensor([length - decoded] + [1] * decoded)
     return inputs | {"input_ids": ids}
+
+
+def traffic_inputs(config: Config, seed: int = 0) -> dict[str, Tensor]:
+    """Three requests as a serving engine would run them, on text alone.
+
+    The first prompt is split over two passes, the second request takes a prefix from it, and both
+    have drafts rejected. The third joins late.
+    """
+    ordinary, generator = ordinary_ids(config), torch.Generator().manual_seed(seed)
+    draw = ordinary[torch.randint(len(ordinary), (3, 96), generator=generator)].tolist()
+    draw[1][:16] = draw[0][:16]
+    passes = [  # request, start, length
+        [(0, 0, 40)],
+        [(0, 40, 30), (1, 16, 9)],
+        [(0, 70, 5), (1, 25, 4), (2, 0, 7)],
+        [(1, 26, 1), (0, 73, 5), (2, 7, 1)],
+        [(2, 8, 1), (0, 75, 1)],
+    ]
+    segments, ids = [], []
+    for requests in passes:
+        for request, start, length in requests:  # what is computed again is another token
+            fresh = ordinary[torch.randint(len(ordinary), (length,), generator=generator)].tolist()
+            draw[request][start : start + length] = fresh if start else draw[request][:length]
+            ids += draw[request][start : start + length]
+        segments.append([Segment(n, a, b, draw[n].copy()) for n, a, b in requests])
+    return {
+        "input_ids": torch.tensor([ids]),
+        "previous_rows": torch.tensor(link_rows(segments, ids)),
+        "request_ids": torch.tensor(number_requests(segments)),
+        "step_lengths": torch.tensor([sum(s.length for s in found) for found in segments]),
+    }

@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 import kimi_ref
+from benchmarks.detection.inputs import traffic_inputs
 from benchmarks.detection.ports import honest_port
 from kimi_ref.model import Kimi
 from kimi_ref.parity.mistakes import MISTAKES, plant
-from kimi_ref.parity.probes.combined import probing_inputs, traffic_inputs
+from kimi_ref.parity.probes.combined import probing_inputs
 from kimi_ref.parity.run.taps import tap_table
 from kimi_ref.presets import RELEASES, get_preset
 from kimi_ref.settings import replace_field

@@ -19,7 +19,6 @@ from kimi_ref.parity.dtypes import dtype_name
 from kimi_ref.parity.judge.stage import Stage
 from kimi_ref.parity.probes.idle import exercised_and_idle
 from kimi_ref.parity.report import Report, TapResult
-from kimi_ref.parity.report.results import set_aside_label
 from kimi_ref.parity.run.units import State
 from kimi_ref.progress import progress
 
@@ -97,7 +96,6 @@ def judge_dump(dump: AlignedDump, honest: Arithmetic, diagnose: bool, manner: Ma
     exercised, idle = exercised_and_idle(
         dump.model.config, dump.whole.case, dump.graph.part.only, chosen, dump.graph.judged
     )
-    set_aside = dict(dump.source.set_aside)
     return Report(
         taps=tuple(taps),
         precision={half: dtype_name(x) for half, x in honest.dtypes.items() if half in halves},
@@ -112,7 +110,6 @@ def judge_dump(dump: AlignedDump, honest: Arithmetic, diagnose: bool, manner: Ma
         doubt=overlooked(dump, taps, manner.partial),
         exercised=exercised,
         idle=idle,
-        unrecognised=unrecognised(dump.source, dump.graph.table)
-        | {set_aside_label(*x): [] for x in set_aside.items()},
-        set_aside=set_aside,
+        unrecognised=unrecognised(dump.source, dump.graph.table),
+        set_aside=dict(dump.source.set_aside),
     )

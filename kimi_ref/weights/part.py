@@ -8,6 +8,16 @@ from kimi_ref.config import Config
 from kimi_ref.errors import InputError
 from kimi_ref.limits import check_limit
 
+# What PEFT, torch.compile, DDP, FSDP and recomputation add to a module's names.
+_WRAPPERS = re.compile(
+    r"^(base_model\.model\.|module\.)+|(?<![^.])(base_layer|_orig_mod|_\w+_wrapped_module)\."
+    r"|\.(_orig_mod|_\w+_wrapped_module)$"
+)
+
+
+def unwrapped(name: str) -> str:
+    return _WRAPPERS.sub("", name)
+
 
 def is_vision(name: str) -> bool:
     return name.startswith(("vision_tower", "mm_projector", "multi_modal_projector"))

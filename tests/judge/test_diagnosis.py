@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import kimi_ref
+from benchmarks.detection.inputs import traffic_inputs
 from benchmarks.detection.trials import (
     GROUPED,
     MODELS,
@@ -13,7 +14,6 @@ from benchmarks.detection.trials import (
     model_of,
 )
 from kimi_ref.parity.mistakes import MISTAKES, plant
-from kimi_ref.parity.probes.combined import traffic_inputs
 from kimi_ref.parity.run.copies import copy_of, independent_copy
 from kimi_ref.parity.run.edits import change_arguments, change_input, change_output
 from tests.judge.runs import LAYER, ids, model, only

@@ -6,10 +6,11 @@ import torch
 import torch.nn.functional as F
 
 import kimi_ref
+from benchmarks.detection.inputs import traffic_inputs
 from kimi_ref import InputError, plant
 from kimi_ref.cli import main
 from kimi_ref.parity.arithmetic.wide_sums import widen_sums
-from kimi_ref.parity.probes.combined import probing_inputs, traffic_inputs
+from kimi_ref.parity.probes.combined import probing_inputs
 from kimi_ref.parity.run.edits import change_arguments, change_output, replace_forward
 from kimi_ref.parity.sampling import streaming
 from tests.judge.runs import LAYER, ids, model, only

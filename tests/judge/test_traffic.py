@@ -4,8 +4,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import kimi_ref
+from benchmarks.detection.inputs import traffic_inputs
 from kimi_ref import MISTAKES, InputError, Segment, plant
-from kimi_ref.parity.probes.combined import traffic_inputs
 from kimi_ref.text.cache import KDACache, MLACache
 from tests.judge.runs import ids, model
 

@@ -55,7 +55,10 @@ def test_dump_gets_the_same_report(folder, name, pinned, monkeypatch):
     judged = {(tap["name"], tap["tap"]): tap["status"] for tap in report["taps"]}
     for tap in old["taps"]:
         assert judged[tap["name"], tap["tap"]] == tap["status"], tap["name"]
-    unread = [{name.split()[0] for name in r["unrecognised"]} for r in (report, old)]  # no remarks
+    unread = [
+        {name.split()[0] for name in (*r["unrecognised"], *r.get("set_aside", ()))}
+        for r in (report, old)
+    ]
     assert unread[0] <= unread[1]
     assert {w["name"] for w in old["weights"]} <= {w["name"] for w in report["weights"]}
 

@@ -38,7 +38,7 @@ def _notes(runs: list[Run]) -> Iterator[str]:
             "its outputs are unrelated to this model's from the first tap on. "
             "Was it made from other weights? Check the source and its seed"
         )
-    if unread := {name: None for report in reports for name in report.unrecognised}:
+    if unread := {name: None for x in reports for name in (*x.unrecognised, *x.set_aside)}:
         yield f"not taps, so not judged: {', '.join(grouped(unread))}"
 
 

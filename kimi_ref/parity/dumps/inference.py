@@ -11,18 +11,18 @@ from typing import Any
 
 from kimi_ref.parity.dumps.dump import Dump
 from kimi_ref.parity.dumps.inputs import ALIASES, INPUTS
+from kimi_ref.weights.part import unwrapped
 
 # Modules that only wrap the model: the releases' own, TensorRT-LLM's, DDP's, torch.compile's and
 # PEFT's. Any other prefix may belong to another network, such as a draft model.
 _WRAPPER = "language_model|model|llm|module|_orig_mod|base_model"
 _WRAPPERS = re.compile(rf"^(({_WRAPPER})\.)*")
-_INNER_WRAPPERS = re.compile(r"\.(_checkpoint_wrapped_module|_fsdp_wrapped_module|_orig_mod)\b")
 _MOE = re.compile(r"^(layers\.\d+)\.block_sparse_moe\b")
 
 
 def core_name(name: str) -> str:
     """What all the spellings of one tap share."""
-    return _MOE.sub(r"\1.mlp", _WRAPPERS.sub("", _INNER_WRAPPERS.sub("", name)))
+    return _MOE.sub(r"\1.mlp", _WRAPPERS.sub("", unwrapped(name)))
 
 
 def _fits(shape: tuple[int, ...], tap: Any) -> bool:

@@ -79,11 +79,6 @@ class Failure:
     also: tuple[str, ...] = ()  # later taps that fail in the same way
 
 
-def set_aside_label(name: str, reason: str) -> str:
-    """How `unrecognised` lists a tensor that was left out on purpose."""
-    return f"{name} ({reason})"
-
-
 @dataclass(frozen=True, kw_only=True)
 class Findings:
     """All that a report holds. `Report` adds the ways to show it."""

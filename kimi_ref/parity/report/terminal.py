@@ -6,7 +6,7 @@ from itertools import groupby
 from typing import Any
 
 from kimi_ref.errors import printable
-from kimi_ref.parity.report.results import Failure, Findings, TapResult, set_aside_label
+from kimi_ref.parity.report.results import Failure, Findings, TapResult
 from kimi_ref.weights.part import format_ranges
 
 MARKS = {"pass": "ok", "fail": "FAIL", "inconclusive": "unclear", "given": "given"}
@@ -48,11 +48,6 @@ def _joined(names: Iterable[str]) -> str:
     return ", ".join(groups[:4]) + (", ..." if len(groups) > 4 else "")
 
 
-def _unrecognised(report: Findings) -> dict[str, list[str]]:
-    labels = {set_aside_label(*entry) for entry in report.set_aside.items()}
-    return {name: near for name, near in report.unrecognised.items() if name not in labels}
-
-
 def _where(report: Findings, name: str | None) -> str:
     stretch = next((tap.stretch for tap in report.taps if tap.name == name), None)
     return f"{name}, which answers for {stretch}" if stretch else str(name)
@@ -68,7 +63,7 @@ def headline(report: Findings) -> str:
         precision = " and ".join(dict.fromkeys(report.precision.values()))
         return f"INCONCLUSIVE: {report.doubt or f'the taps are too sparse for {precision}'}{part}"
     judged = sum(tap.status == "pass" for tap in report.taps)
-    unread = {"not recognised": len(_unrecognised(report)), "set aside": len(report.set_aside)}
+    unread = {"not recognised": len(report.unrecognised), "set aside": len(report.set_aside)}
     return (
         f"PASS{part}: {judged} tap{'s' * (judged != 1)} within budget, "
         f"the largest budget being {report.largest_budget:.1e}"
@@ -121,7 +116,7 @@ def _percent(x: float) -> str:
 
 
 def _unread(report: Findings) -> Iterator[tuple[str, str]]:
-    unknown = _unrecognised(report)
+    unknown = report.unrecognised
     nearest = {name: f" (nearest: {', '.join(near)})" for name, near in unknown.items() if near}
     # A range of names is shown with the suggestions for its first.
     firsts = {_without_number(name): name for name in reversed(unknown)}

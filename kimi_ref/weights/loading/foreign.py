@@ -1,7 +1,6 @@
 """Someone else's copy of a model's weights: a folder, a repo id, a file, a mapping or a module."""
 
 import os
-import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -21,13 +20,8 @@ from kimi_ref.weights.loading.dialects import Released, respeller
 from kimi_ref.weights.loading.hub import Repo, is_repo_id, snapshot_of
 from kimi_ref.weights.loading.mlx_layout import from_mlx
 from kimi_ref.weights.loading.store import Weights
-from kimi_ref.weights.part import Part
+from kimi_ref.weights.part import Part, unwrapped
 from kimi_ref.weights.safetensors_io import DTYPE_NAMES
-
-# What PEFT, torch.compile, DDP and recomputation add to a module's names.
-_WRAPPERS = re.compile(
-    r"^(base_model\.model\.|module\.)+|(?:^|(?<=\.))(base_layer|_orig_mod|_\w+_wrapped_module)\."
-)
 
 
 class InMemory:
@@ -35,9 +29,7 @@ class InMemory:
 
     def __init__(self, tensors: Mapping[str, Any]) -> None:
         self.tensors = tensors
-        self._keys = {
-            _WRAPPERS.sub("", key) if isinstance(key, str) else key: key for key in tensors
-        }
+        self._keys = {unwrapped(key) if isinstance(key, str) else key: key for key in tensors}
         self.headers: dict[str, Header] = {}
         self._last: tuple[str, Tensor] | None = None  # a lazy mapping decodes on each look-up
         for name in self._keys:
