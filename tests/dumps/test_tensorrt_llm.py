@@ -16,6 +16,13 @@ MODELS = "tensorrt_llm._torch.models"
 LAYERS = "language_model.model.layers"
 
 
+def read(module, name, x, blocks):
+    if not blocks:
+        return x
+    norm, query, mix = (getattr(module, f"{name}_{x}") for x in ("res_norm", "res_proj", "mix"))
+    return mix(blocks, x, norm.weight, query.weight)
+
+
 class Attention(nn.Module):
     """It takes flat rows, keeps its own cache, and returns one tensor."""
 
@@ -39,7 +46,7 @@ class Layer(nn.Module):
         self.read, self.opens_block, self.fused = ours.read, ours.opens_block, fused
 
     def normed(self, mix, norm, x, bank):
-        mixed = self.read(mix, x[None], tuple(block[None] for block in bank))[0]
+        mixed = read(self, mix, x[None], tuple(block[None] for block in bank))[0]
         return norm.forward(mixed) if self.fused and len(bank) else norm(mixed)  # past any hook
 
     def forward(self, hidden_states, block_residual, num_snapshots, attn_metadata):
@@ -63,7 +70,7 @@ class Decoder(nn.Module):
         bank = x.new_empty(len(self.layers), *x.shape)
         for layer in self.layers:
             x, count = layer(x, bank, count, attn_metadata)
-        return self.norm(self.read("output_attn", x[None], tuple(bank[:count, None]))[0])
+        return self.norm(read(self, "output_attn", x[None], tuple(bank[:count, None]))[0])
 
 
 class TextModel(nn.Module):

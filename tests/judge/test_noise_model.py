@@ -59,8 +59,7 @@ def test_equal_rows_are_rerounded_alike_and_twins_differ():
 def test_rough_kda_is_kda(cu_seqlens):
     q, k, v, g = (randn(1, 150, 2, 8, seed=n) for n in range(4))
     inputs = l2_norm(q), l2_norm(k), v, -g.exp(), g[..., 0].sigmoid(), None, cu_seqlens
-    steps = [slice(0, 140), slice(140, 141), slice(141, 150)]
-    rough = rough_kda(*inputs, chunk_size=64, steps=steps, reround=lambda x: x)
+    rough = rough_kda(*inputs, chunk_size=64, reround=lambda x: x)
     torch.testing.assert_close(rough, recurrent_kda(*inputs))
 
 

@@ -120,7 +120,7 @@ def test_arguments_are_found_by_name_however_they_are_passed():
     latest = watch_arguments(weigh)
     assert torch.equal(weigh(scores, chosen), expected)
     assert torch.equal(weigh(chosen=chosen, scores=scores), expected)
-    assert latest.chosen is chosen
+    assert torch.equal(latest.chosen, chosen.flip(1))
     with pytest.raises(TypeError, match="no argument 'score'"):
         change_arguments(weigh, score=torch.neg)
 

@@ -44,7 +44,7 @@ def test_some_probe_reaches_each_mechanism_that_needs_no_traffic(name):
 @given(presets())
 def test_drawn_configs_get_probes_that_they_accept(preset):
     model = planner(preset.config)
-    assert all(plan_case(model, x).layout for x in kimi_ref.probes(preset.config).values())
+    assert all(plan_case(model, x).rows for x in kimi_ref.probes(preset.config).values())
 
 
 @pytest.mark.parametrize(

@@ -81,14 +81,16 @@ def test_the_default_equals_the_definitions(release, data, length, packed, acros
 def test_the_definitions_are_what_runs(release, across_items):
     model = tiny(release, definitions=True, attend_across_items=across_items)
     text, inputs = model.config.text, prompt(model)
-    expected = {"expanded_mla", "attention", "route", "routed_experts"}
+    expected = {"expanded_mla", "attention", "choose_experts", "routed_experts"}
     expected |= {"recurrent_kda", "kda_step"} if text.kda_layers else set()
     expected |= {"choose_keys"} if text.sparse_layers else set()
     if model.config.vision:
         expected |= {"project", f"attention_{'across' if across_items else 'within'}_items"}
+        expected |= {"position_table", "merge_patches"}
     run = functions_run(lambda: model(**inputs))
     assert expected <= run.keys()
-    assert not [name for name, module in run.items() if module.startswith("kimi_ref.fast")]
+    tuned = {name for name, module in run.items() if module.startswith("kimi_ref.fast")}
+    assert tuned <= {"table_lookup", "merge_lookup", "resampling_taps"}  # planned, and never read
     assert "absorbed_mla" not in run
 
 
@@ -97,7 +99,7 @@ def test_by_default_the_tuned_forms_run_within_the_same_equations():
     inputs = prompt(model)
     run = functions_run(lambda: model(**inputs)).keys()
     assert {"chunked_kda", "blocked_attention", "choose_in_blocks", "item_attention"} <= run
-    assert {"expanded_mla", "route", "project"} <= run
+    assert {"expanded_mla", "choose_experts", "project"} <= run
     assert "recurrent_kda" not in run
 
 
@@ -105,7 +107,7 @@ def test_by_default_the_tuned_forms_run_within_the_same_equations():
 def test_a_tuned_form_takes_the_arguments_of_its_definition(across_items):
     modules = tiny("kimi-k3.1", attend_across_items=across_items).modules()
     tuned = {(m.definition, m.fn) for m in modules if isinstance(m, Op) and m.fn != m.definition}
-    assert len(tuned) == 4
+    assert len(tuned) == 6
     for definition, fn in tuned:
         names = list(signature(definition).parameters)
         assert list(signature(fn).parameters)[: len(names)] == names

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from kimi_ref.backends.recording import record
+from kimi_ref.backends.recording.vllm import request_number, runner_locals
 from kimi_ref.backends.serving import stand_ins
 from kimi_ref.backends.serving.workload import Job
-from kimi_ref.backends.vllm.batches import request_number, runner_locals
 from kimi_ref.backends.vllm.media import skip_image_processors
 
 RELEASED_LATENT_EPS = 1e-6

@@ -66,6 +66,11 @@ def state_before(dump: AlignedDump, index: int) -> State | None:
         return value.masked_fill(~frame.held[:, None], 0).view(*frame.leading, -1)
 
     x, *blocks = map(read, names)
+    for n, block in enumerate(blocks):  # a block is its layer's input, as hooks have left that
+        unit = graph.embedding + 1 + n * (graph.config.text.block_size or 0)
+        if dump.model.get_submodule(graph.units[unit].paths[0])._forward_pre_hooks:
+            before = State(block, tuple(blocks[:n]))
+            blocks[n] = replay(dump, GOLDEN, range(unit, unit + 1), before).state.blocks[-1]
     return State(x, tuple(blocks))
 
 

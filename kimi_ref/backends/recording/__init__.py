@@ -6,7 +6,7 @@ from pathlib import Path
 
 from torch import nn
 
-from kimi_ref.backends.vllm import batches as vllm
+from kimi_ref.backends.recording import vllm
 from kimi_ref.errors import InputError
 from kimi_ref.parity.dumps.engines import chosen_names
 from kimi_ref.parity.dumps.names import NameMap, Names
