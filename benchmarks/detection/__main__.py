@@ -3,6 +3,7 @@
 faults     faults that the catalogue does not list, on seeded, harsh and trained weights
 targets    seven named faults that are about as small as round-off
 honest     ports with the arithmetic of GPU engines
+outputs    faults, known mistakes and honest ports, from five log-probabilities for each token
 catalogue  every known mistake, with its diagnosis; always on the CPU
 
 An id that a table lists, such as h17, may be given in place of a suite to see that trial's report.
@@ -22,6 +23,7 @@ import torch
 from benchmarks.detection.catalogue import catalogue_jobs, print_catalogue
 from benchmarks.detection.faults import FAULTS
 from benchmarks.detection.models import TRAINED
+from benchmarks.detection.outputs import judged_outputs, output_ids, print_outputs
 from benchmarks.detection.recipes import TARGETS, recipe_of
 from benchmarks.detection.runs import judged, trial
 from benchmarks.detection.tables import print_faults, print_honest, print_targets
@@ -29,7 +31,7 @@ from benchmarks.detection.trials import Outcome
 from kimi_ref.progress import progress
 
 PRINTERS = {"faults": print_faults, "targets": print_targets, "honest": print_honest}
-SUITES = (*PRINTERS, "catalogue")
+SUITES = (*PRINTERS, "outputs", "catalogue")
 
 
 def _arguments() -> argparse.Namespace:
@@ -104,6 +106,11 @@ def main() -> None:
                     (args.verdicts / f"{suite}.jsonl").write_text("".join(lines))
                 seconds = sum(result.seconds for result in results)
                 print(f"\n{len(ids):,} trials took {seconds:.0f} CPU-seconds.", flush=True)
+        if "outputs" in args.suites:
+            drawn = output_ids(args.first, args.seeds or 6, args.honest or 500)
+            ids = [x for x in drawn if args.match in x]
+            running = pool.map(partial(judged_outputs, device=args.device), ids)
+            print_outputs(list(progress(running, "outputs", len(ids))))
         if "catalogue" in args.suites:
             _run_catalogue(pool, args)
 

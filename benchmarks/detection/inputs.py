@@ -29,10 +29,10 @@ def _media(vision: VisionConfig, flat: bool, generator: torch.Generator) -> dict
 
 
 def inputs_of(kind: str, config: Config, seed: int, model: str = "") -> dict[str, Tensor]:
-    """`KINDS`, or "80-tokens": one prompt whose last three tokens are decoded."""
+    """`KINDS`, or "80-tokens", or "outputs": eight requests whose last tokens are decoded."""
     draw, generator = random.Random(seed), torch.Generator().manual_seed(seed)
     vision, inputs, trained = config.vision, {}, model in TRAINED
-    if vision and (trained or kind in ("batch", "flat-images")):
+    if vision and (trained or kind in ("batch", "flat-images", "outputs")):
         inputs = _media(vision, kind == "flat-images", generator)
         if trained:
             return inputs
@@ -45,10 +45,13 @@ def inputs_of(kind: str, config: Config, seed: int, model: str = "") -> dict[str
         "repeated": (1, draw.choice([64, 256]), draw.choice([0, 3])),
         "flat-images": (1, 24, 0),
         "80-tokens": (1, 80, 3),
+        "outputs": (8, 128, 12),
     }[kind]
     if trained:
         length = min(length, TOKENS)
         ids = torch.arange(length).repeat(batch, 1)
+        if kind == "outputs":  # equal requests would be as good as one
+            ids[:, 1:] = 1 + (ids[:, :-1] + 7 * torch.arange(batch)[:, None]) % (length - 1)
     elif model in FROM_SCRATCH:
         text = torch.tensor(list(f"{PASSAGE} ".encode()))
         starts = torch.randint(len(text), (batch, 1), generator=generator)

@@ -14,6 +14,7 @@ from kimi_ref.common.norm import RMSNorm
 from kimi_ref.model import Kimi
 from kimi_ref.parity.run.copies import copy_of
 from kimi_ref.parity.run.edits import find, replace_forward
+from kimi_ref.parity.run.taps import tap_table
 from kimi_ref.text.kda import KDA, chunked_kda, recurrent_kda
 from kimi_ref.text.mla import MLA
 from kimi_ref.text.moe import Experts
@@ -70,6 +71,12 @@ def fuse_norms(model: Kimi, draw: random.Random) -> None:
 
 
 ORDERS = (fuse_attention, rechunk, absorb, split_sums, sum_experts_narrowly, fuse_norms)
+
+
+def every_tap(model: Kimi) -> list[str]:
+    """A port may be absorbed, and then it never calls kv_b_proj."""
+    taps = (tap.name for tap in tap_table(model.config).values() if tap.kind != "scores")
+    return [name for name in taps if "kv_b_proj" not in name and name != "inputs_embeds"]
 
 
 def honest_port(model: Kimi, seed: int | str) -> Kimi:

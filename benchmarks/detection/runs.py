@@ -17,6 +17,7 @@ from benchmarks.detection.engines import AUTOCAST
 from benchmarks.detection.faults import FAULTS, starting_tap
 from benchmarks.detection.inputs import inputs_of
 from benchmarks.detection.models import golden_model
+from benchmarks.detection.ports import every_tap
 from benchmarks.detection.recipes import Recipe, recipe_of
 from kimi_ref.model import Kimi
 from kimi_ref.parity.run.taps import tap_table, units_of
@@ -59,8 +60,7 @@ def _taps(recipe: Recipe, golden: Kimi, stage: str | None, has_text: bool) -> li
     )
     names = {
         "standard": standard,
-        # An absorbed port never calls kv_b_proj.
-        "all": [name for name in table if "kv_b_proj" not in name and name != "inputs_embeds"],
+        "all": every_tap(golden),
         "layers": [unit.output for unit in units if unit.output],
         "some": [name for name in standard if name == last or draw.random() < 0.3],
         "logits": [last],

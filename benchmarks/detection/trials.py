@@ -9,7 +9,7 @@ from torch import Tensor
 
 import kimi_ref
 from benchmarks.detection.inputs import traffic_inputs
-from benchmarks.detection.ports import honest_port
+from benchmarks.detection.ports import every_tap, honest_port
 from kimi_ref.model import Kimi
 from kimi_ref.parity.mistakes import MISTAKES, plant
 from kimi_ref.parity.probes.combined import probing_inputs
@@ -112,8 +112,7 @@ def _baselines(dump: Dump, truth: Dump, plain: Dump) -> dict[str, bool]:
 def honest_trial(name: str, seed: int, precision: str) -> Outcome:
     golden, plain = model_of(name, seed // 4), model_of(name, seed // 4, precision)
     inputs, port = drawn_inputs(golden, seed), honest_port(plain, f"{name} {seed} {precision}")
-    table = tap_table(golden.config)  # a port may be absorbed, and then it never calls kv_b_proj
-    every = [tap for tap in table if "kv_b_proj" not in tap and tap != "inputs_embeds"]
+    every = every_tap(golden)
     dump = kimi_ref.trace(port, every if seed % 2 else "standard", **inputs)
     report = kimi_ref.diff(golden, dump, diagnose=False)
     return Outcome(

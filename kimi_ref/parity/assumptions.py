@@ -4,7 +4,7 @@ A pass must hold under the strictest reading, and a failure under the most lenie
 dump or the checkpoint suggests. What lies between is inconclusive, and only the user can settle it.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -13,6 +13,7 @@ from kimi_ref.parity.anchoring.aligned import AlignedDump
 from kimi_ref.parity.anchoring.precision import declaring, recorded_declarations
 from kimi_ref.parity.arithmetic.twins import Arithmetic
 from kimi_ref.parity.judging import Manner, judge_dump
+from kimi_ref.parity.outputs.scores import Outputs
 from kimi_ref.parity.report import Report
 from kimi_ref.progress import note
 
@@ -45,13 +46,14 @@ def _shows_its_rounding(without: Report, declared: Report) -> bool:
 @dataclass(frozen=True)
 class Judge:
     dump: AlignedDump
+    outputs: Sequence[Outputs]
     dtypes: Mapping[str, torch.dtype | None]  # by half of the model; None where it does not show
     manner: Manner
 
     def _assuming(self, unknown: torch.dtype, declared: Iterable[str], diagnose: bool) -> Report:
         assumed = Arithmetic({half: dtype or unknown for half, dtype in self.dtypes.items()})
         honest = declaring(self.dump, assumed, declared)
-        return judge_dump(self.dump, honest, diagnose, self.manner)
+        return judge_dump(self.dump, self.outputs, honest, diagnose, self.manner)
 
     def _declaring(self, declared: tuple[str, ...], diagnose: bool) -> Report:
         known = all(self.dtypes.values())

@@ -18,6 +18,7 @@ from kimi_ref.parity.dumps.entry import Entry
 from kimi_ref.parity.dumps.inputs import ALIASES, INPUTS, input_names
 from kimi_ref.parity.judging import Manner
 from kimi_ref.parity.kit.probe_dumps import ProbeDump, kit_around
+from kimi_ref.parity.outputs.verdict import outputs_of
 from kimi_ref.parity.pixels.judge import judge_pixels
 from kimi_ref.parity.port_weights import WeightResult, compare_weights
 from kimi_ref.parity.port_weights.opening import open_port
@@ -138,7 +139,10 @@ def diff(
         aligned = align(model, dump, part, padded, as_given)
         aligned = sampled(aligned, sample) if sample else aligned
         manner = Manner(distributed, interactive, partial)
-        judge = Judge(aligned, backend_precision(aligned, precision), manner)
+        dtypes, outputs = backend_precision(aligned, precision), list(outputs_of(aligned.whole))
+        if shown := not dtypes["text"] and outputs and outputs[-1].shown_precision():
+            dtypes = {half: dtype or shown for half, dtype in dtypes.items()}
+        judge = Judge(aligned, outputs, dtypes, manner)
         return judge.report(declared, in_config, diagnose), aligned.whole.case
 
     with torch.inference_mode(), exact_float32(model.device), opened.naming_errors():

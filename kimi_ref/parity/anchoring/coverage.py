@@ -42,7 +42,7 @@ def stretch_of(dump: AlignedDump, stage: Sequence[Tap]) -> str | None:
 def _covered(dump: AlignedDump, results: Sequence[TapResult]) -> dict[str, bool]:
     """For each standard output that the inputs reach, whether a judged tap answers for it."""
     judged, case = {result.tap for result in results if result.status != "given"}, dump.case
-    covered: dict[str, bool] = {}
+    covered, table = dict[str, bool](), dump.graph.table
     answered = False  # walking backwards: whether the next tap that the dump holds was judged
     for tap in reversed(dump.graph.table.values()):
         if (
@@ -51,13 +51,15 @@ def _covered(dump: AlignedDump, results: Sequence[TapResult]) -> dict[str, bool]
             and not case.prompt
         ):
             answered = False  # the text did not use these features
-        if tap.name in dump.graph.taps and tap.kind in ("output", "input") and tap.rows != "ids":
-            answered = tap.name in judged
+        if tap.name in dump.graph.taps and (tap.carries_stream or tap.name.endswith("logprobs")):
+            answered = tap.name in judged or (answered and tap.kind == "scores")
         reached = case.grids or dump.graph.units[tap.unit].half == "text"
         if tap.standard and tap.kind == "output" and reached:
             last = {f"{tap.name}.o_proj", f"{tap.name}.down_proj"}  # are their branch's output
             covered[tap.name] = answered or bool(last & judged)
-    covered["logits"] = bool(judged & {"logits", dump.graph.units[-1].paths[-1], "language_model"})
+    covered["logits"] = any(
+        table[name].rows == "logits" and table[name].kind != "input" for name in judged
+    )
     return covered
 
 

@@ -16,10 +16,7 @@ from kimi_ref.parity.run.rows import Rows
 
 def _positions(rows: Rows) -> Iterator[str]:
     """They rise along a sequence. Later calls may skip some only if the first did."""
-    positions, real = rows.positions, rows.real
-    before = positions.new_tensor(rows.previous).expand_as(real)
-    while (padding := (before != NO_ROW) & ~real.gather(1, before.clamp(min=0))).any():
-        before = before.gather(1, before.clamp(min=0)).where(padding, before)
+    positions, real, before = rows.positions, rows.real, rows.before
     earlier = positions.gather(1, before.clamp(min=0))
     rises = (positions - earlier).where(real & (before != NO_ROW), 1)
     later = torch.arange(real.shape[1], device=real.device) >= rows.passes[0].stop

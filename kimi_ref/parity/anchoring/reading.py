@@ -7,6 +7,7 @@ from itertools import accumulate
 from operator import mul
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from kimi_ref.errors import InputError
@@ -45,7 +46,8 @@ class TapReader:
     def stored_as(self, tap: Tap) -> tuple[tuple[int, ...], tuple[int, ...]]:
         """The leading axes and the row shape with which the dump stores a tap."""
         frame, shape, row = self.frames[tap.rows], tuple(self.source.shape(tap.name)), tap.shape
-        if tap.of_indexer and shape and shape[-1]:
+        any_width = tap.of_indexer or tap.name.startswith("top_")
+        if any_width and shape and shape[-1]:
             # Any width will do, since unused slots hold -1.
             counts = (math.prod(frame.leading), int(frame.held.sum()))
             flat = [(shape[0] // n,) for n in counts if len(shape) == 1 and shape[0] % n == 0]
@@ -55,6 +57,8 @@ class TapReader:
         options = [frame.leading, (int(frame.held.sum()),)]  # the second: padding left out
         if (lanes := self.case.packed_lanes) > 1 and len(frame.leading) > 1:
             options.append((lanes, frame.leading[1] // lanes))
+        if tap.name == "logprobs" and self.case.logit_positions is None and frame.leading[1] > 1:
+            options.append((frame.leading[0], frame.leading[1] - 1))  # the last has no successor
         rows = math.prod(shape) // math.prod(row)
         if self.padded and rows > math.prod(frame.leading):
             batch = frame.leading[:-1] if len(shape) > len(row) + 1 else ()
@@ -77,13 +81,15 @@ class TapReader:
         value = self.source.entries[tap.name].read().to(frame.real.device)
         if value.is_complex() or value.dtype == torch.bool:
             raise MalformedTensor(tap.name, f"expected real numbers, got {value.dtype}")
-        if tap.kind == "choice":  # what is not a whole number becomes an invalid choice
+        if tap.holds_ids:  # what is not a whole number becomes an invalid choice
             exact = value.double()
             value = exact.where((exact == exact.round()) & (exact.abs() < 2**40), 2**40).long()
         elif not value.is_floating_point():
             raise MalformedTensor(tap.name, f"expected floats, got {value.dtype}")
         value = value.reshape(*leading, math.prod(row))
-        value = value if tap.kind == "choice" else value[..., : math.prod(tap.shape)]
+        value = value if tap.kind in ("choice", "scores") else value[..., : math.prod(tap.shape)]
+        if tap.name == "logprobs" and leading == (frame.leading[0], frame.leading[1] - 1):
+            value, leading = F.pad(value, (0, 0, 0, 1)), frame.leading
         value = value.float() if value.dtype.itemsize == 1 else value
         if math.prod(leading) < math.prod(frame.leading):
             spread = value.new_zeros(len(frame.held), value.shape[-1])

@@ -140,7 +140,7 @@ class _Replayer:
                 self._skip_known_branches(modules[0], unit.paths[0], self.until)
             positions = head_positions(dump.case) if unit.kind == "head" else None
             x, blocks, _ = run_unit(model, dump.case, unit, state, logit_positions=positions)
-        return State() if unit.kind == "head" else State(x, blocks)
+        return State(x, blocks)
 
     def _skip_known_branches(self, layer: Any, path: str, until: Tap) -> None:
         """A branch's result is about to be replaced by the dump's, so don't compute it."""

@@ -23,11 +23,12 @@ class Arithmetic:
     rough: int | None = None  # the seed of a rough twin
     carried: int = 0  # units since the state that it starts from was last anchored
     mistake: Alteration | None = None
+    joined: bool = False  # a rough twin need not round its states between the backend's calls
 
     @property
     def stepwise(self) -> bool:
         """Whether it matters where the backend's calls ended."""
-        return self.rough is not None or self.mistake is not None
+        return (self.rough is not None and not self.joined) or self.mistake is not None
 
     def copy(
         self,

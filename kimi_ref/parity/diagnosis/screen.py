@@ -51,7 +51,7 @@ def _excerpt(
     count = seen + MARGIN
     if rows.served:  # a token may follow any other of its pass
         count = rows.passes[rows.pass_of[count - 1]].stop
-    return torch.arange(count, device=energy.device), rows.first(count), seen
+    return torch.arange(count, device=energy.device), rows.only(list(range(count))), seen
 
 
 class Screen:

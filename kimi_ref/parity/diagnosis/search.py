@@ -1,31 +1,28 @@
 """Names a failure: the stage is run again under each known mistake that can reach it."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import cache, cached_property
 from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from kimi_ref.parity.anchoring.aligned import AlignedDump
 from kimi_ref.parity.anchoring.replay import Replay
 from kimi_ref.parity.anchoring.runs import Runs
 from kimi_ref.parity.anchoring.verdicts import Outcome
-from kimi_ref.parity.arithmetic.twins import GOLDEN, Alteration, Arithmetic
-from kimi_ref.parity.diagnosis.fitting import fit_constant
+from kimi_ref.parity.arithmetic.twins import GOLDEN, Arithmetic
 from kimi_ref.parity.diagnosis.screen import Screen, screen_for
+from kimi_ref.parity.diagnosis.suspects import NAMES, Suspect, suspects_in
 from kimi_ref.parity.judge.choices import same_sets
 from kimi_ref.parity.judge.stage import Stage
 from kimi_ref.parity.judge.value_tests import run_tests
 from kimi_ref.parity.mistakes import MISTAKES, Mistake
-from kimi_ref.parity.mistakes.catalogue import Site
 from kimi_ref.parity.report.results import Explanation, Measure
 from kimi_ref.parity.run.taps import Tap
 from kimi_ref.progress import progress
 
-NAMES = 2
 # Close to the budget many changes would nudge an error back under it. A mistake is named only if
 # it leaves no more than this share of the squared error that round-off does not account for.
 UNEXPLAINED = 0.25
@@ -44,25 +41,6 @@ class _Match(NamedTuple):
     surprise: float = 0.0  # how far its constant is from the right one, as a log ratio
 
 
-class _Suspect(NamedTuple):
-    mistake: Mistake
-    sites: Sequence[Site]
-    alone: bool = False  # in one of its several sites
-    guess: float | None = None  # the constant that a screen found
-    misfit: float = 0.0  # on that screen
-
-
-def _making(suspect: _Suspect, value: float | None, dump: AlignedDump) -> Alteration:
-    mistake, paths = suspect.mistake, {site.path for site in suspect.sites}
-
-    def make(root: nn.Module, path: str) -> None:
-        for site in mistake.sites(root, path, dump.model.config):
-            if site.path in paths:
-                mistake.make(site, value)
-
-    return make
-
-
 def _alignment(start: Tensor, left: Tensor) -> float:
     """The cosine between the error and what a mistake changes."""
     return float(torch.cosine_similarity(start.flatten(), (start - left).flatten(), 0, eps=1e-150))
@@ -77,37 +55,6 @@ class _Search:
         self.runs, self.dump, self.tap, self.stage = runs, runs.dump, tap, outcome.stage
         sites = runs.open_choices(tap)
         self.margins = {s.name: runs.choice_stage(s, outcome.rough).margins for s in sites}
-        self.branch = self.dump.graph.sealed_branch(tap)
-
-    def _reaches_tap(self, path: str) -> bool:
-        """Whether a module runs before the tap, and no tap on the way overwrites its result."""
-        order, parts = self.dump.graph.order, path.split(".")
-        if self.branch and not f"{path}.".startswith(f"{self.branch}."):
-            return False
-        routing = (f"{path}.topk_idx", f"{path}.topk_weight")
-        if all(
-            name in self.dump.graph.taps and order[name] < order[self.tap.name] for name in routing
-        ):
-            return False
-        for name in (".".join(parts[:n]) for n in range(len(parts), 0, -1)):
-            if name in self.dump.graph.taps and order[name] < order[self.tap.name]:
-                return False
-            if order.get(f"{name}.input", -1) > order[self.tap.name]:
-                return False
-        return True
-
-    def sites(self, mistake: Mistake) -> list[Site]:
-        model, case = self.dump.model, self.dump.whole.case
-        if mistake.needs and not (case.rows and case.rows.has(mistake.needs)):
-            return []
-        return [
-            site
-            for unit in map(self.dump.graph.units.__getitem__, self.runs.units)
-            if case.grids or unit.half == "text"
-            for path in unit.paths
-            for site in mistake.sites(model.get_submodule(path), path, model.config)
-            if self._reaches_tap(site.path)
-        ]
 
     def _steady(self, run: Replay) -> Tensor:
         """[R] the rows in whose token no choice that went unrecorded is a near-tie."""
@@ -178,18 +125,7 @@ class _Search:
         removed = in_rows and left - round_off <= UNEXPLAINED * (found - round_off)
         return left**0.5 if shrunk(measures) or removed else None
 
-    def _fit(
-        self, suspect: _Suspect, residual: Callable[[float], Tensor], start: Tensor
-    ) -> float | None:
-        """The constant, if the mistake has one, that brings a run closest to the dump."""
-        if not (constant := suspect.mistake.constant):
-            return None
-        right = constant.right(suspect.sites[0])
-        fitted = (right, start) if constant.fitted and self.tap.kind != "choice" and right else None
-        tries = constant.wrong_values(suspect.sites[0])
-        return fit_constant(residual, tries, fitted, suspect.guess)
-
-    def _screened(self, screen: Screen, suspect: _Suspect) -> _Suspect | None:
+    def _screened(self, screen: Screen, suspect: Suspect) -> Suspect | None:
         """The suspect, if it is worth a whole run."""
         paths = tuple(f"{self.dump.graph.units[unit].paths[0]}." for unit in screen.units)
         inside = all(f"{site.path}.".startswith(paths) for site in suspect.sites)
@@ -202,11 +138,11 @@ class _Search:
             nonlocal blind
             if blind:
                 return screen.start
-            left = screen.residual(_making(suspect, value, screen.dump))
+            left = screen.residual(suspect.making(value))
             blind = not left.isfinite().all()
             return screen.start if blind else left
 
-        value = self._fit(suspect, residual, screen.start)
+        value = suspect.fitted(residual, screen.start)
         left = residual(value)
         if not blind and screen.rules_out(left, UNEXPLAINED):
             return None
@@ -214,41 +150,37 @@ class _Search:
             return suspect
         return suspect._replace(guess=value, misfit=float(left.norm()))
 
-    def attempt(self, suspect: _Suspect) -> tuple[_Match | None, bool]:
+    def attempt(self, suspect: Suspect) -> tuple[_Match | None, bool]:
         """The match, if any, and whether the mistake points the right way at all."""
         latest: dict[float | None, Replay] = {}
 
         def residual(value: float | None) -> Tensor:
             latest.clear()
-            mistaken = replace(GOLDEN, mistake=_making(suspect, value, self.dump))
+            mistaken = replace(GOLDEN, mistake=suspect.making(value))
             latest[value] = self.runs.replay(mistaken, {}, self.tap)
             return self._residual(latest[value])
 
-        mistake, site, start = suspect.mistake, suspect.sites[0], self._start
-        value, right, odd = self._fit(suspect, residual, start), None, False
-        if mistake.constant and value is not None:
-            right, odd = mistake.constant.right(site), not mistake.constant.plausible(site, value)
+        start = self._start
+        value = suspect.fitted(residual, None if self.tap.kind == "choice" else start)
+        right, odd = suspect.right(), not suspect.is_plausible(value)
         left = self._residual(latest[value]) if value in latest else residual(value)
         if not _alignment(start, left) > PROMISING:
             return None, False
         if isinstance(self.stage, Stage):
-            honest = replace(self.runs.honest, mistake=_making(suspect, value, self.dump))
+            honest = replace(self.runs.honest, mistake=suspect.making(value))
             misfit = self._values_fit(latest[value], self.stage, honest, odd)
         else:
             misfit = self._choices_fit(latest[value], self.stage.margins)
         if misfit is None:
             return None, True
-        fix = mistake.fix.format(value=f"{value or 0:.6g}", right=f"{right or 0:.6g}")
-        fix = f"{fix.removesuffix('.')} (only in {site.path})." if suspect.alone else fix
         surprise = abs(math.log(value / right)) if value and right else 0.0
-        explanation = Explanation(name=mistake.name, fix=fix, constant=value)
-        return _Match(misfit, explanation, surprise), True
+        return _Match(misfit, suspect.explanation(value), surprise), True
 
     def _round(
-        self, suspects: list[_Suspect], screen: Screen | None
-    ) -> tuple[list[_Match], list[_Suspect]]:
+        self, suspects: list[Suspect], screen: Screen | None
+    ) -> tuple[list[_Match], list[Suspect]]:
         """The matches, and the suspects that may be part of the answer."""
-        matches, partly, best = list[_Match](), list[_Suspect](), math.inf
+        matches, partly, best = list[_Match](), list[Suspect](), math.inf
         if screen:
             trials = [(x, self._screened(screen, x)) for x in progress(suspects, "screening")]
             partly = [suspect for suspect, kept in trials if not kept]
@@ -265,18 +197,14 @@ class _Search:
         return matches, partly
 
     def matches(self, mistakes: Iterable[Mistake]) -> list[_Match]:
-        suspects = [_Suspect(x, sites) for x in mistakes if (sites := self.sites(x))]
+        suspects = list(suspects_in(self.dump, self.runs.units, mistakes, self.tap))
         screen = None
         if len(suspects) > NAMES and isinstance(self.stage, Stage):
             steady = self._steady(self.runs.golden)
             screen = screen_for(self.runs, self.tap, self.stage, self.margins, steady)
         matches, partly = self._round(suspects, screen)
-        alone = [
-            _Suspect(suspect.mistake, [site], alone=True)
-            for suspect in partly
-            if 1 < len(suspect.sites) <= LONE_SITES
-            for site in suspect.sites
-        ]
+        few = (suspect for suspect in partly if 1 < len(suspect.sites) <= LONE_SITES)
+        alone = [one for suspect in few for one in suspect.at_each_site()]
         return matches or self._round(alone, screen)[0]
 
 

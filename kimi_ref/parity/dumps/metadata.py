@@ -13,6 +13,7 @@ VERSION_KEY = "format_version"
 # Safetensors' own name for it. In a .npz or .pt file, it is the key of a string of JSON.
 METADATA = "__metadata__"
 AUTOCAST = "autocast"  # the one declaration that the recorder can see for itself
+IN_16_BIT_STEPS = "16-bit log-probabilities"  # as llama.cpp's base file holds them
 # Stands in for an older file while it is recorded again, so that a crash leaves no stale pass.
 UNFINISHED = "a recording was started here, and did not finish"
 

@@ -87,7 +87,7 @@ def _lines(names: Any) -> tuple[Mapping[Any, Any], object]:
 
 def _decoded(entry: Entry, tap: str) -> Entry:
     """Only its tap tells whether NumPy's 16-bit integers are numbers or the bits of bfloat16."""
-    bits = entry.from_numpy and not (tap in WHOLE_NUMBERS or tap.endswith(".topk_idx"))
+    bits = entry.from_numpy and not (tap in WHOLE_NUMBERS or tap.endswith((".topk_idx", "top_ids")))
 
     def read() -> Tensor:
         value = entry.read()

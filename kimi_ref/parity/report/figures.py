@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from kimi_ref.errors import InputError
-from kimi_ref.parity.report.results import Findings
+from kimi_ref.parity.report.results import Findings, TokenErrors
 from kimi_ref.weights.part import is_vision, layer_of
 
 if TYPE_CHECKING:
@@ -74,6 +74,21 @@ def depth_figure(report: Findings) -> "Figure":
     axes.set(yscale="log", ylim=(low / 2, high * 2), xlim=(-1, len(budgets)))
     axes.set(xlabel="taps, in the order of execution", ylabel="relative error of the worst row")
     figure.legend(loc="outside upper center", ncols=4, frameon=False)
+    return figure
+
+
+def token_figure(tokens: TokenErrors) -> "Figure":
+    """Each token's error beside the twins'."""
+    figure = new_figure()
+    axes, places = figure.subplots(), np.arange(len(tokens.errors))
+    low, high = tokens.floor / 2, max(10 * tokens.scale, tokens.floor)
+    for n, twin in enumerate(tokens.twins):
+        label = None if n else "honest twins"
+        axes.scatter(places, np.clip(twin, low, high), 10, "#b4bfcc", lw=0, label=label)
+    axes.scatter(places, np.clip(tokens.errors, low, high), 6, "#1c2128", lw=0, label="this port")
+    axes.set(yscale="log", xlabel="token, in the dump's order")
+    axes.set(ylabel=f"error{tokens.unit and ' in'}{tokens.unit}")
+    figure.legend(loc="outside upper center", ncols=2, frameon=False, markerscale=2)
     return figure
 
 

@@ -8,7 +8,12 @@ from typing import TYPE_CHECKING
 
 from kimi_ref import __version__
 from kimi_ref.errors import printable
-from kimi_ref.parity.report.figures import depth_figure, failure_figure, has_matplotlib
+from kimi_ref.parity.report.figures import (
+    depth_figure,
+    failure_figure,
+    has_matplotlib,
+    token_figure,
+)
 from kimi_ref.parity.report.results import Findings
 from kimi_ref.parity.report.terminal import MARKS, by_suspicion, figures_of, headline, summary
 
@@ -62,7 +67,9 @@ def _sections(report: Findings, unfolded: bool) -> Iterator[str]:
         f"<tr><th>{label}</th><td>{escaped(text)}</td></tr>" for label, text in summary(report)
     )
     yield "</table>"
-    yield picture("Error against budget, by depth", depth_figure(report))
+    if len(report.taps) > len(report.tokens):
+        yield picture("Error against budget, by depth", depth_figure(report))
+    yield from (picture(f"Each token's {x.tap}", token_figure(x)) for x in report.tokens)
     if figure := failure_figure(report):
         yield picture(f"The error at {report.first_failure}", figure)
     taps = (

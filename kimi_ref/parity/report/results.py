@@ -8,6 +8,8 @@ from typing import Any, Literal, Self
 from kimi_ref import __version__
 
 FORMAT_VERSION = 1
+FAR = 5.0  # times the median token's error: round-off seldom gets there, and another expert does
+_PLOTTED = ("error_map", "tokens")  # too long for JSON
 Verdict = Literal["pass", "fail", "inconclusive"]
 Status = Literal["pass", "fail", "inconclusive", "given"]
 
@@ -80,6 +82,19 @@ class Failure:
 
 
 @dataclass(frozen=True, kw_only=True)
+class TokenErrors:
+    """Of outputs that were judged by how their errors are distributed."""
+
+    tap: str
+    unit: str  # " nats", or "" for an error relative to the golden logits
+    errors: list[float]
+    twins: list[list[float]]  # the plain twin's, then any rough twins'
+    floor: float  # what storing the values costs
+    scale: float  # the error of an unrelated model
+    needed: int  # tokens, for a pass
+
+
+@dataclass(frozen=True, kw_only=True)
 class Findings:
     """All that a report holds. `Report` adds the ways to show it."""
 
@@ -102,6 +117,7 @@ class Findings:
     # The first failure's error by token and channel, pooled to a picture's size, and the
     # [rows, channels] that it covers.
     error_map: tuple[list[list[float]], tuple[int, int]] | None = field(default=None, repr=False)
+    tokens: tuple[TokenErrors, ...] = field(default=(), repr=False)
 
     @property
     def verdict(self) -> Verdict:
@@ -183,7 +199,7 @@ class Findings:
         figures = ("budget_used", "largest_budget", "sensitivity")
         document = {name: getattr(self, name) for name in summary + figures}
         versions = {"format_version": FORMAT_VERSION, "kimi_ref_version": __version__}
-        details = {name: value for name, value in asdict(self).items() if name != "error_map"}
+        details = {name: value for name, value in asdict(self).items() if name not in _PLOTTED}
         return _strict(versions | document | details)
 
 

@@ -3,10 +3,11 @@
 import re
 from collections.abc import Iterable, Iterator
 from itertools import groupby
+from statistics import median
 from typing import Any
 
 from kimi_ref.errors import printable
-from kimi_ref.parity.report.results import Failure, Findings, TapResult
+from kimi_ref.parity.report.results import FAR, Failure, Findings, TapResult, TokenErrors
 from kimi_ref.weights.part import format_ranges
 
 MARKS = {"pass": "ok", "fail": "FAIL", "inconclusive": "unclear", "given": "given"}
@@ -77,6 +78,10 @@ def _error(tap: TapResult) -> Iterator[str]:
         yield f"{tap.error:.1e} against a budget of {tap.budget:.1e}{rows}"
     elif worst.test.startswith("whitened"):
         yield f"{worst.where} is off by {worst.error:.3g} times its channels' own round-off"
+    elif worst.test.startswith("far "):
+        yield f"{worst.error:.0f} are far off in {worst.where}; chance allows {worst.budget:.0f}"
+    elif worst.test.startswith("median ") and worst.test != "median row":
+        yield f"the median of {worst.where} is off by {worst.error:.1e}, against {worst.budget:.1e}"
     elif worst.test == "one-way flips":
         yield f"{worst.where}, in {worst.error:.0%} of the rows; chance allows {worst.budget:.0%}"
     elif worst.budget:
@@ -130,6 +135,19 @@ def _unread(report: Findings) -> Iterator[tuple[str, str]]:
         yield "Set aside", f"{len(names)} ({reason}): {_joined(names)}"
 
 
+def _reach(report: Findings, tokens: TokenErrors) -> str:
+    tests = {x.test: x for tap in report.taps if tap.tap == tokens.tap for x in tap.tests}
+    far = f"any one token by {2 * tests['lone token'].budget:.2g}{tokens.unit}"
+    if "median token" not in tests:
+        return f"a fault that moves {far}"
+    size, noise = tests["median token"].budget, max(median(tokens.twins[0]), tokens.floor)
+    return (
+        f"a fault that moves the median token's {tokens.tap} by {2 * size:.2g}{tokens.unit} "
+        f"(round-off moves it by {noise:.2g}); {int(tests['far tokens'].budget) + 1} of the "
+        f"{len(tokens.errors):,} tokens by {FAR * size:.2g}; or {far}"
+    )
+
+
 def _findings(report: Findings) -> Iterator[tuple[str, str]]:
     for n, failure in enumerate(report.failures):
         if n < LISTED or failure.name == report.first_failure:
@@ -140,10 +158,9 @@ def _findings(report: Findings) -> Iterator[tuple[str, str]]:
         yield "In doubt", report.doubt
     if report.verdict == "pass":
         seen = report.sensitivity
-        if sizes := [
-            f"{SEEN[test]} off by {_percent(seen[test])}" for test in SEEN if test in seen
-        ]:
-            yield "Would see", "; ".join(sizes)
+        if sizes := [f"{SEEN[test]} by {_percent(seen[test])}" for test in SEEN if test in seen]:
+            yield "Finds", "a fault that moves " + "; ".join(sizes)
+        yield from (("Finds", _reach(report, tokens)) for tokens in report.tokens)
     if suspects := [tensor for tensor in report.weights if tensor["suspect"]]:
         first = suspects[0]
         yield "Weights", f"{len(suspects)} of {len(report.weights)} are not the source's"
@@ -154,7 +171,7 @@ def _findings(report: Findings) -> Iterator[tuple[str, str]]:
             "Weights",
             f"judged on the port's own, which are within {furthest:.1e} of the source's",
         )
-    if report.verdict == "inconclusive":
+    if report.verdict == "inconclusive" or (report.tokens and not report.explanations):
         yield from (("Add taps", names) for names in grouped(report.taps_to_add))
     precision = ", ".join(f"{half} {name}" for half, name in report.precision.items())
     if precision:

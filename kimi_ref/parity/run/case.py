@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from itertools import accumulate, pairwise
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from kimi_ref.common.precision import wide
@@ -260,6 +261,23 @@ def plan_case(
     steps = _steps(inputs.get("step_lengths"), ids, layout.real.shape[1])
     kept = _logit_positions(inputs.get("logit_positions"), layout.real)
     return Case(inputs, grids, counts, Rows.of(layout, steps), prompt, kept, packed_lanes=rows)
+
+
+def at_tokens(case: Case, per_id: Tensor, elsewhere: int) -> Tensor:
+    """A number for each id [B, ids], at each token once media are inserted [B, T]."""
+    assert case.rows
+    flat = F.pad(per_id.flatten().to(case.rows.sequences), (0, 1), value=elsewhere)
+    if case.prompt is None:
+        return flat[:-1].view_as(case.rows.real)
+    return flat[case.prompt.source.clamp(max=len(flat) - 1)]
+
+
+def next_ids(case: Case) -> Tensor:
+    """[B, T] the id that follows each token; -1 where none does, or a picture does."""
+    if case.rows is None or "input_ids" not in case.inputs:
+        raise InputError("input_ids: missing, and logprobs are those of the ids that follow")
+    ids, after = at_tokens(case, case.inputs["input_ids"], -1), case.rows.after
+    return ids.gather(1, after.clamp(min=0)).masked_fill(after < 0, -1)
 
 
 def refuse_non_finite(inputs: Mapping[str, Tensor], case: Case) -> None:

@@ -27,7 +27,7 @@ class Graph:
         self.order = {name: n for n, name in enumerate(self.table)}
         self.embedding = next(n for n, unit in enumerate(self.units) if unit.kind == "embedding")
         self.embedded = self.units[self.embedding + 1].reads[0]  # what the first layer is given
-        self.held_in = self._by_unit(self.taps.values())
+        self.held_in = self._by_unit(x for x in self.taps.values() if x.kind != "scores")
         self.choices_in = self._by_unit(tap for tap in self.in_order if tap.kind == "choice")
 
     def _by_unit(self, taps: Iterable[Tap]) -> list[list[Tap]]:
@@ -43,6 +43,11 @@ class Graph:
             [list(filter(keep, taps)) for taps in found]
             for found in (self.held_in, self.choices_in)
         )
+        return other
+
+    def judging(self, keep: Callable[[Tap], bool]) -> "Graph":
+        other = copy(self)
+        other.judged = list(filter(keep, self.judged))
         return other
 
     def runs(self, unit: int) -> bool:
@@ -80,10 +85,10 @@ class Graph:
     def spans(self) -> list[range]:
         """The runs of units that can be judged without running what precedes them."""
         judged = {tap.unit for tap in self.judged}
-        starts = list(filter(self._opens_a_span, range(max(judged) + 1)))
+        starts = list(filter(self._opens_a_span, range(max(judged, default=-1) + 1)))
         return [
             range(start, max(inside) + 1)
-            for start, stop in zip(starts, [*starts[1:], len(self.units)], strict=True)
+            for start, stop in zip(starts, [*starts[1:], len(self.units)], strict=False)
             if (inside := judged & set(range(start, stop)))
         ]
 
@@ -100,12 +105,12 @@ class Graph:
     def has_untapped_branch(self, unit: int) -> bool:
         return self.units[unit].has_branches and sum(x.is_branch for x in self.held_in[unit]) < 2
 
-    def _held_before(self, names: Iterable[str], end: int) -> bool:
+    def held_before(self, names: Iterable[str], end: int) -> bool:
         return any(name in self.taps and self.order[name] < end for name in names)
 
     def known_before(self, branch: str, tap: Tap) -> Tap | None:
         """A branch's tap, if it is held and the branch has ended before `tap`."""
-        ended = self._held_before([branch], self.order[tap.name])
+        ended = self.held_before([branch], self.order[tap.name])
         return self.taps[branch] if ended and not tap.module.startswith(branch) else None
 
     def sealed_branch(self, tap: Tap) -> str | None:
@@ -116,7 +121,7 @@ class Graph:
         name = tap.module.removeprefix(f"{layer}.").partition(".")[0]
         norm = "input_layernorm" if name == "self_attn" else "post_attention_layernorm"
         inputs = (f"{layer}.{norm}", f"{layer}.{name}.input")
-        sealed = name in BRANCHES and self._held_before(inputs, self.order[tap.name])
+        sealed = name in BRANCHES and self.held_before(inputs, self.order[tap.name])
         return f"{layer}.{name}" if sealed else None
 
     def untapped_state(self, index: int, tap: Tap) -> list[str]:
@@ -145,7 +150,7 @@ class Graph:
                 if size and unit.number % size == 0 and len(covers) > 1:
                     break  # it has been pushed on the stack of attention residuals
                 covers += [unit.paths[0]] if unit.kind == "layer" else []
-            if not self._held_before(covers, end):
+            if not self.held_before(covers, end):
                 found.append(site)
         return found
 
@@ -156,6 +161,6 @@ class Graph:
             attention = f"{unit.paths[0]}.self_attn"
             cuts = [f"{unit.paths[0]}.input_layernorm", f"{attention}.input", attention]
             mixes = unit.kind == "layer" and self.order[f"{attention}.input"] < end
-            if mixes and not self._held_before(cuts, end):
+            if mixes and not self.held_before(cuts, end):
                 return False
         return True

@@ -5,10 +5,11 @@ draft is a leaf. The T columns of a batch form one forest, which each of its B l
 Padding keeps its place on a path, and is only marked.
 """
 
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import Any, Literal
 
 import torch
@@ -63,11 +64,18 @@ class Rows:
     def _replace(self, **changes: Any) -> "Rows":
         return replace(self, **changes)
 
-    def first(self, count: int) -> "Rows":
-        """The first columns. None of them may follow a later one."""
-        passes = [slice(x.start, min(x.stop, count)) for x in self.passes if x.start < count]
-        per_lane = (x[:, :count] for x in (self.positions, self.sequences))
-        return Rows(*per_lane, self.previous[:count], self.requests[:count], passes)  # type: ignore[call-arg, arg-type]
+    def only(self, columns: list[int]) -> "Rows":
+        """Some columns in order, among which are all their ancestors."""
+        place = {NO_ROW: NO_ROW} | {column: n for n, column in enumerate(columns)}
+        sizes = Counter(self.pass_of[column] for column in columns).values()
+        return Rows(
+            self.positions[:, columns],
+            self.sequences[:, columns],
+            [place[self.previous[column]] for column in columns],
+            [self.requests[column] for column in columns],
+            [slice(a, b) for a, b in pairwise([0, *accumulate(sizes)])],
+            served=self.served,
+        )
 
     def at(self, columns: Tensor) -> "Rows":
         """Any columns, as one path. Whoever runs a layer on them says what they really see."""
@@ -148,6 +156,27 @@ class Rows:
         last = {request: row for row, request in enumerate(self.requests)}
         named = last if self.cu_seqlens is None else range(len(self.cu_seqlens) - 1)
         return [last.get(request, NO_ROW) for request in named]
+
+    @cached_property
+    def before(self) -> Tensor:
+        """[B, T] the column of the token before each, past any padding."""
+        before = self.sequences.new_tensor(self.previous).expand_as(self.real)
+        while (padding := (before != NO_ROW) & ~self.real.gather(1, before.clamp(min=0))).any():
+            before = before.gather(1, before.clamp(min=0)).where(padding, before)
+        return before
+
+    @cached_property
+    def after(self) -> Tensor:
+        """[B, T] the column of the token that its own request goes on with; the last such one,
+        if drafts were rejected."""
+        before, columns = self.before, torch.arange(len(self.previous)).to(self.sequences)
+        own = (
+            self.real
+            & (before != NO_ROW)
+            & (self.owners.gather(1, before.clamp(min=0)) == self.owners)
+        )
+        after = torch.full_like(self.sequences, NO_ROW)
+        return after.scatter_reduce(1, before.clamp(min=0), columns.where(own, NO_ROW), "amax")
 
     def path_to(self, row: int) -> list[int]:
         path = [row]

@@ -16,10 +16,11 @@ from kimi_ref.text.mla import MLA
 from kimi_ref.text.moe import Experts, Router
 from kimi_ref.weights.names import skeleton
 
-Kind = Literal["output", "input", "choice", "weights", "cache"]
+Kind = Literal["output", "input", "choice", "weights", "cache", "scores"]
 RowKind = Literal["patches", "merged", "ids", "tokens", "logits", "sequences"]
 RowShape = tuple[int, ...]
 
+TOP = 20  # of the likeliest tokens in a trace; a dump may hold any number
 BRANCHES = ("self_attn", "mlp", "block_sparse_moe", "wo")
 _STANDARD = (*BRANCHES, "input_layernorm", "post_attention_layernorm", "norm0", "norm1")
 
@@ -60,6 +61,10 @@ class Tap:
         return self.kind in ("output", "input") and self.rows != "ids"
 
     @property
+    def holds_ids(self) -> bool:
+        return self.kind == "choice" or self.name == "top_ids"
+
+    @property
     def of_indexer(self) -> bool:
         return self.kind == "choice" and ".indexer." in self.name
 
@@ -79,6 +84,8 @@ class Tap:
             "logits": ["B", "T"],
             "sequences": ["sequences"],
         }
+        if self.kind == "scores":
+            return ["B", "T", *["k"] * self.name.startswith("top")]
         return [*leading[self.rows], *self.shape]
 
 
@@ -196,6 +203,8 @@ def _unit_taps(model: Any, unit: Unit, index: int) -> Iterator[Tap]:
         yield Tap(f"{head}.input", head, "input", "logits", (text.width,), index)
         for name in (head, *(["language_model"] if vision else []), "logits"):
             yield output(name, head, "logits", text.vocab_size, standard=name == "logits")
+        for name, width in (("top_ids", TOP), ("top_logprobs", TOP), ("logprobs", 1)):
+            yield Tap(name, head, "scores", "logits", (min(width, text.vocab_size),), index)
 
 
 @lru_cache(maxsize=32)

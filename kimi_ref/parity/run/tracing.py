@@ -5,12 +5,13 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from fnmatch import fnmatchcase
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from kimi_ref.common.precision import upcast
 from kimi_ref.errors import InputError
 from kimi_ref.model import Kimi
 from kimi_ref.parity.dumps import Dump, open_dump
@@ -18,7 +19,7 @@ from kimi_ref.parity.dumps.inputs import ALIASES, INPUTS, input_names
 from kimi_ref.parity.dumps.selection import DRAFTER
 from kimi_ref.parity.dumps.steps import join_steps
 from kimi_ref.parity.dumps.writer import TraceWriter
-from kimi_ref.parity.run.case import Case, plan_case, read_inputs, refuse_non_finite
+from kimi_ref.parity.run.case import Case, next_ids, plan_case, read_inputs, refuse_non_finite
 from kimi_ref.parity.run.graph import Graph
 from kimi_ref.parity.run.taps import Tap, hook, tap_table, units_of
 from kimi_ref.parity.run.units import State, exact_float32, run_as_called
@@ -36,10 +37,10 @@ def select_taps(model: Kimi, taps: TapChoice) -> list[Tap]:
         found = {
             tap.name
             for tap in table
-            if pattern == "all"
+            if (pattern == "all" and tap.kind != "scores")
             or (pattern == "standard" and tap.standard)
             or (pattern == "drafter" and DRAFTER.fullmatch(tap.name))
-            or fnmatchcase(tap.name, pattern)
+            or (pattern == tap.name if tap.kind == "scores" else fnmatchcase(tap.name, pattern))
         }
         if not found:
             raise InputError(f"taps: {pattern!r} matches none; `kimi-ref taps` lists them")
@@ -60,6 +61,15 @@ def _joined(tap: Tap, pieces: list[Tensor], case: Case) -> Tensor:
     pieces = [piece.reshape(batch, -1, *tap.shape) for piece in pieces]
     joined = join_steps(tap.name, pieces, batch, case.step_lengths)
     return joined.flatten(0, 1) if tap.dimensions[0] == "B*T" else joined
+
+
+def _score(tap: Tap, logits: Tensor, case: Case) -> Tensor:
+    logprobs = upcast(logits).log_softmax(-1)
+    if tap.name != "logprobs":
+        return logprobs.topk(tap.shape[0])[tap.holds_ids].contiguous()
+    follows = next_ids(case)
+    follows = follows if case.logit_positions is None else follows.gather(1, case.logit_positions)
+    return logprobs.gather(2, follows.clamp(min=0)[..., None])[..., 0].masked_fill(follows < 0, 0)
 
 
 def _keep(pieces: list[Tensor], value: Tensor) -> Tensor:
@@ -153,12 +163,15 @@ def stream_trace(
         if not runs[units[index].half]:
             continue
         seen: dict[Tap, list[Tensor]] = {tap: [] for tap in wanted if tap.unit == index}
+        scores = [tap for tap in seen if tap.kind == "scores"]
+        seen = {tap: pieces for tap, pieces in seen.items() if tap not in scores}
         with ExitStack() as hooks, torch.no_grad(), exact_float32(model.device):
             for tap, pieces in seen.items():
                 hooks.enter_context(hook(model, tap, partial(_keep, pieces)))
             state = run_as_called(model, case, units[index], state)
         for tap, pieces in seen.items():
             yield tap.name, _joined(tap, pieces, case).clone(memory_format=torch.contiguous_format)
+        yield from ((tap.name, _score(tap, cast(Tensor, state.x), case)) for tap in scores)
 
 
 def trace(model: Kimi, taps: TapChoice = "standard", **inputs: Any) -> dict[str, Tensor]:

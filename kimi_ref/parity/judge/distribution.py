@@ -1,0 +1,111 @@
+"""The questions that are asked of a model's outputs, where no tap anchors the run.
+
+A token that honestly took another expert lands far off, so no single token decides. How the errors
+are distributed over many tokens does, and honest runs differ little in that.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from kimi_ref.parity.report.results import FAR, Measure
+
+# An honest port's median error over the plain twin's, and over the rough twins'.
+PLAIN_MULTIPLE, ROUGH_MULTIPLE = 1.25, 1.1
+LONE = 4.0  # times the worst token of any twin
+CHANCE = 1.5  # there are enough tokens once chance moves their median by no more than this factor
+FEWEST = 8  # tokens that have a meaningful median
+
+
+class Grouping(NamedTuple):
+    kind: str  # as in "request"
+    name: Callable[[int], str]
+    member: Tensor  # [N] each token's group; -1 for none
+
+
+@dataclass(frozen=True)
+class TokenStage:
+    """N tokens. An error is the root mean square over the values that the dump has of one."""
+
+    errors: Tensor  # [N]
+    twins: Tensor  # [K, N] the plain twin's, and then any rough twins'
+    groupings: Sequence[Grouping]
+    floor: float  # what storing the values costs, whoever computed them
+    tail: float  # from `tail_for`
+    reach: float = 0.0  # the most that choices which round-off may change can move a token
+
+    @cached_property
+    def _logs(self) -> Tensor:
+        """Of the twins that set the budgets."""
+        return (self.twins[1:] if len(self.twins) > 1 else self.twins).clamp(min=self.floor).log()
+
+    @property
+    def multiple(self) -> float:
+        return ROUGH_MULTIPLE if len(self.twins) > 1 else PLAIN_MULTIPLE
+
+    @cached_property
+    def spread(self) -> float:
+        """The standard deviation of a log-error, from the quartiles, which far tokens leave be."""
+        low, high = self._logs.flatten().quantile(self._logs.new_tensor([0.25, 0.75]))
+        return max(float(high - low) / 1.35, 0.1)
+
+    def chance(self, count: int) -> float:
+        """The standard deviation of the logarithm of so many tokens' median, less the twins'."""
+        return 1.25 * self.spread * math.sqrt((1 + 1 / len(self._logs)) / count)
+
+    @property
+    def tokens_needed(self) -> int:
+        return max(4 * FEWEST, math.ceil((self.tail * self.chance(1) / math.log(CHANCE)) ** 2))
+
+    def groups(self) -> Iterator[tuple[str, list[tuple[str, Tensor]]]]:
+        """Each kind of group, with the name and the tokens of those that are large enough."""
+        yield "token", [("all tokens", torch.arange(len(self.errors)))]
+        for kind, name, member in self.groupings:
+            sizes = member[member >= 0].bincount()
+            numbers = ((sizes >= FEWEST) & (sizes < len(member))).nonzero()[:, 0].tolist()
+            if numbers:
+                yield kind, [(name(n), (member == n).nonzero()[:, 0]) for n in numbers]
+
+
+def _medians(stage: TokenStage) -> Iterator[tuple[Measure, Tensor]]:
+    for kind, groups in stage.groups():
+        theirs = torch.stack([stage._logs[:, tokens].median(1).values for _, tokens in groups])
+        # Tokens of one sequence share the errors of those before them, and so do not average out.
+        shared = float(theirs.var(1).mean().sqrt()) if theirs.shape[1] > 3 else 0.0
+        for (name, tokens), levels in zip(groups, theirs, strict=True):
+            if len(tokens) >= FEWEST:
+                chance = stage.tail * max(stage.chance(len(tokens)), shared)
+                budget = stage.multiple * math.exp(float(levels.mean()) + chance)
+                error = float(stage.errors[tokens].median())
+                yield Measure(f"median {kind}", name, error, budget, budget, budget), tokens
+
+
+def _far_tokens(stage: TokenStage) -> Iterator[tuple[Measure, Tensor]]:
+    """A fault in few tokens leaves every median be. Here the error is a count."""
+    usual = stage.multiple * float(stage._logs.median().exp())
+    for kind, groups in stage.groups():
+        for name, tokens in groups:
+            theirs, count = stage._logs[:, tokens].exp(), len(tokens)
+            # A twin's near misses count too, since a port may be a little noisier.
+            share = float((theirs > FAR * usual / 2).double().mean(1).max())
+            # The arcsine of the root of a binomial share has a standard deviation of 1 / sqrt(4n).
+            angle = math.asin(share**0.5) + stage.tail * math.sqrt(1 / (2 * count))
+            budget = count * math.sin(min(angle, math.pi / 2)) ** 2
+            far = tokens[stage.errors[tokens] > FAR * usual]
+            yield Measure(f"far {kind}s", name, len(far), budget, budget, budget), far
+
+
+def _lone_token(stage: TokenStage) -> Iterator[tuple[Measure, Tensor]]:
+    budget = LONE * max(float(stage.twins.max()), stage.floor) + 2 * stage.reach
+    error, over = float(stage.errors.max()), (stage.errors > budget).nonzero()[:, 0]
+    yield Measure("lone token", "the worst token", error, budget, budget, budget), over
+
+
+def token_tests(stage: TokenStage) -> list[tuple[Measure, Tensor]]:
+    """Every answer, with the tokens that it is about."""
+    return [found for test in (_medians, _far_tokens, _lone_token) for found in test(stage)]
