@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from kimi_ref.backends import check
     from kimi_ref.backends.recording import record
     from kimi_ref.media import preprocess
+    from kimi_ref.media.prompts import tokenize
     from kimi_ref.parity.diff import diff
     from kimi_ref.parity.dumps.traffic import Segment
     from kimi_ref.parity.mistakes import MISTAKES, plant
@@ -38,6 +39,7 @@ __all__ = [
     "probing_inputs",
     "record",
     "save_trace",
+    "tokenize",
     "trace",
     "write_checkpoint",
 ]
@@ -58,6 +60,7 @@ _HOMES = {
     "probing_inputs": "parity.probes.combined",
     "record": "backends.recording",
     "save_trace": "parity.run.tracing",
+    "tokenize": "media.prompts",
     "trace": "parity.run.tracing",
     "write_checkpoint": "weights.writing.writer",
 }

@@ -107,7 +107,7 @@ def main() -> None:
                 seconds = sum(result.seconds for result in results)
                 print(f"\n{len(ids):,} trials took {seconds:.0f} CPU-seconds.", flush=True)
         if "outputs" in args.suites:
-            drawn = output_ids(args.first, args.seeds or 6, args.honest or 500)
+            drawn = output_ids(args.first, args.seeds or 4, args.honest or 500)
             ids = [x for x in drawn if args.match in x]
             running = pool.map(partial(judged_outputs, device=args.device), ids)
             print_outputs(list(progress(running, "outputs", len(ids))))

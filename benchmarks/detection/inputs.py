@@ -29,7 +29,7 @@ def _media(vision: VisionConfig, flat: bool, generator: torch.Generator) -> dict
 
 
 def inputs_of(kind: str, config: Config, seed: int, model: str = "") -> dict[str, Tensor]:
-    """`KINDS`, or "80-tokens", or "outputs": eight requests whose last tokens are decoded."""
+    """`KINDS`, or "80-tokens", or "outputs": twelve requests whose last tokens are decoded."""
     draw, generator = random.Random(seed), torch.Generator().manual_seed(seed)
     vision, inputs, trained = config.vision, {}, model in TRAINED
     if vision and (trained or kind in ("batch", "flat-images", "outputs")):
@@ -45,7 +45,7 @@ def inputs_of(kind: str, config: Config, seed: int, model: str = "") -> dict[str
         "repeated": (1, draw.choice([64, 256]), draw.choice([0, 3])),
         "flat-images": (1, 24, 0),
         "80-tokens": (1, 80, 3),
-        "outputs": (8, 128, 12),
+        "outputs": (12, 128, 20),
     }[kind]
     if trained:
         length = min(length, TOKENS)

@@ -1,4 +1,4 @@
-"""The judge on the top five log-probabilities alone, in bfloat16, beside two tests that people use."""
+"""The judge on the top five log-probabilities alone, in bfloat16, beside two tests in use."""
 
 import random
 import time
@@ -156,9 +156,8 @@ def print_outputs(found: Sequence[OutputResult | None]) -> None:
         return [x for x in results if x.id[0] == kind and large in (None, x.size >= LARGE)]
 
     failing = partial(row, ours=lambda x: x.verdict == "fail")
-    print(
-        f"\n| Top {TOP} | Runs | Ours | vLLM's top-k test | KL over {KL_BOUND} |\n|---|---|---|---|---|"
-    )
+    print(f"\n| Top {TOP} | Runs | Ours | vLLM's top-k test | KL over {KL_BOUND} |")
+    print("|---" * 5 + "|")
     failing("Large faults that fail", of("f", True))
     for weights in sorted({x.weights for x in results}):
         failing(

@@ -6,7 +6,19 @@ from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from kimi_ref.cli.options import EXIT_STATUS, PRECISIONS, add_source, emit, load_model
+from kimi_ref.cli.options import (
+    EXIT_STATUS,
+    PRECISIONS,
+    add_inputs,
+    add_page,
+    add_source,
+    emit,
+    given_inputs,
+    gives_inputs,
+    load_model,
+    prepare_page,
+    write_page,
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -15,8 +27,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "artifact",
         metavar="ARTIFACT",
         help="a .pt2 (loading one can run code), .onnx, .xml, .pte or .gguf file, a folder of "
-        "them, or a backend: transformers, pt2, onnx, openvino, executorch, mlx, mlx-lm, llamacpp, "
-        "vllm, sglang",
+        "them, a running server as http://HOST:PORT, or a backend: transformers, pt2, onnx, "
+        "openvino, executorch, mlx, mlx-lm, llamacpp, vllm, sglang",
     )
     add = parser.add_argument
     add("--backend", metavar="NAME", help="what runs the artifact, where its suffix does not say")
@@ -41,18 +53,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--time-limit",
         type=float,
         metavar="SECONDS",
-        help="for a serving engine to load, and for each of its runs (600)",
+        help="for a serving engine to load and for each of its runs, or for a server's reply (600)",
     )
     add("--names", type=Path, metavar="JSON", help="a foreign graph's names -> ours")
     add("--examples", type=int, metavar="N", help="shapes to draw after the standard ones (8)")
     add("--input-seed", type=int, default=0, metavar="N", help="of the drawn inputs (default 0)")
-    add("--inputs", type=Path, metavar="DUMP", help="run only this dump's inputs")
+    add_inputs(parser)
+    add_page(parser)
     add("--no-shrink", action="store_true", help="report failures at the size they were found")
     add(
         "--out",
         type=Path,
         metavar="DIR",
-        help="where failures are saved (default kimi-ref-failures; with --inputs, nowhere)",
+        help="where failures and a server's replies are saved (default kimi-ref-failures)",
     )
 
 
@@ -72,10 +85,14 @@ def _no_hypothesis_folder() -> Iterator[None]:
 def run(args: argparse.Namespace) -> int:
     from kimi_ref.backends import check
     from kimi_ref.backends.checking.reproduction import FAILURES
+    from kimi_ref.backends.http.client import is_address
 
+    prepare_page(args)
+    model = load_model(args)
+    replays = args.inputs and not args.images and not is_address(args.artifact)
     with _no_hypothesis_folder():
         result = check(
-            load_model(args),
+            model,
             args.artifact,
             backend=args.backend,
             precision=args.precision,
@@ -84,12 +101,17 @@ def run(args: argparse.Namespace) -> int:
             names=args.names,
             examples=args.examples,
             seed=args.input_seed,
-            inputs=args.inputs,
+            inputs=args.inputs
+            if replays
+            else given_inputs(args, model)
+            if gives_inputs(args)
+            else None,
             shrink=not args.no_shrink,
-            out=args.out or (None if args.inputs else FAILURES),
+            out=args.out or (None if replays else FAILURES),
             python=args.python,
             ranks=args.ranks,
             time_limit=args.time_limit,
         )
+    write_page(args, result.report)
     emit(args, result, result.to_dict())
     return EXIT_STATUS[result.verdict]

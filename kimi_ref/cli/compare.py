@@ -1,10 +1,19 @@
 """`kimi-ref compare`: judge a converted checkpoint, with no dump and no engine."""
 
 import argparse
-from pathlib import Path
 
-from kimi_ref.cli.options import add_inputs, add_part, add_source, emit, given_inputs, load_model
-from kimi_ref.files import staged
+from kimi_ref.cli.options import (
+    add_inputs,
+    add_page,
+    add_part,
+    add_source,
+    emit,
+    given_inputs,
+    gives_inputs,
+    load_model,
+    prepare_page,
+    write_page,
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,22 +33,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--probe", action="store_true", help="measure the cost on `run`'s probing inputs"
     )
-    parser.add_argument("--html", type=Path, metavar="FILE", help="also write the result as a page")
+    add_page(parser)
 
 
 def run(args: argparse.Namespace) -> int:
     from kimi_ref.parity.port_weights.conversion import compare
 
-    if args.html:
-        from kimi_ref.parity.report.figures import require_matplotlib
-
-        require_matplotlib()
+    prepare_page(args)
     model = load_model(args)
-    wants_cost = args.probe or args.ids or args.inputs or args.images
+    wants_cost = args.probe or gives_inputs(args)
     inputs = given_inputs(args, model) if wants_cost else None
     comparison = compare(model, args.other, inputs)
-    if args.html:
-        with staged(args.html) as path:
-            path.write_text(comparison.to_html(), encoding="utf-8")
+    write_page(args, comparison)
     emit(args, comparison, comparison.to_dict() if args.json else None)
     return {"sound": 0, "suspect": 1, "inconclusive": 3}[comparison.verdict]

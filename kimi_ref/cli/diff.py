@@ -7,8 +7,17 @@ from contextlib import contextmanager
 from datetime import timedelta
 from pathlib import Path
 
-from kimi_ref.cli.options import EXIT_STATUS, add_part, add_source, emit, load_model, pairs
-from kimi_ref.files import staged
+from kimi_ref.cli.options import (
+    EXIT_STATUS,
+    add_page,
+    add_part,
+    add_source,
+    emit,
+    load_model,
+    pairs,
+    prepare_page,
+    write_page,
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -18,7 +27,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="DUMP",
         nargs="*",
         type=Path,
-        help="a .safetensors, .npz or .pt file, or a folder of taps; one for each rank. "
+        help="a .safetensors, .npz or .pt file, a folder of taps, a server's replies as .json "
+        "or .jsonl, or llama.cpp's base file; one for each rank. "
         "With none, SOURCE is a kit, and all its dumps are judged",
     )
     add_part(parser)
@@ -84,7 +94,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="ask about its taps alone, even if they cover no attention or feed-forward branch",
     )
     parser.add_argument("--no-diagnose", action="store_true", help="locate a failure, and no more")
-    parser.add_argument("--html", type=Path, metavar="FILE", help="also write the report as a page")
+    add_page(parser)
 
 
 @contextmanager
@@ -114,10 +124,7 @@ def run(args: argparse.Namespace) -> int:
     precision = args.precision
     if precision and "=" in precision:
         precision = pairs(precision.split(","), "--precision")
-    if args.html:
-        from kimi_ref.parity.report.figures import require_matplotlib
-
-        require_matplotlib()
+    prepare_page(args)
     with _ranks(args) as rank:
         report = diff(
             load_model(args),
@@ -137,8 +144,6 @@ def run(args: argparse.Namespace) -> int:
             interactive=True,
         )
         if not rank:
-            if args.html:
-                with staged(args.html) as path:
-                    path.write_text(report.to_html(), encoding="utf-8")
+            write_page(args, report)
             emit(args, report, report.to_dict())
     return EXIT_STATUS[report.verdict]

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from kimi_ref.errors import InputError
+from kimi_ref.files import staged
 from kimi_ref.settings import SETTINGS
 
 if TYPE_CHECKING:
@@ -40,6 +41,7 @@ def add_part(parser: argparse.ArgumentParser) -> None:
 def add_inputs(parser: argparse.ArgumentParser) -> None:
     given = parser.add_mutually_exclusive_group()
     given.add_argument("--ids", nargs="+", metavar="ID", help="one prompt, as 1,2,3 or 1 2 3")
+    given.add_argument("--text", help="one prompt, for the checkpoint's tokenizer; no BOS is added")
     given.add_argument("--inputs", type=Path, metavar="DUMP", help="take a dump's inputs")
     parser.add_argument(
         "--images",
@@ -48,7 +50,7 @@ def add_inputs(parser: argparse.ArgumentParser) -> None:
         action="extend",
         type=Path,
         metavar="FILE",
-        help="one for each placeholder among the ids; without ids, they are the whole prompt",
+        help="one for each placeholder among the ids; or before the text; or the whole prompt",
     )
 
 
@@ -98,17 +100,24 @@ def _ids(words: list[str]) -> list[int]:
     return [int(piece) for piece in pieces]
 
 
+def gives_inputs(args: argparse.Namespace) -> bool:
+    return bool(args.ids or args.inputs or args.images or args.text is not None)
+
+
 def given_inputs(args: argparse.Namespace, model: "Kimi") -> dict[str, Any]:
     """What the options of `add_inputs` ask for; with none of them, the probing inputs."""
     import torch
 
     from kimi_ref.media import preprocess
+    from kimi_ref.media.prompts import tokenize
     from kimi_ref.parity.dumps import open_dump
     from kimi_ref.parity.probes.combined import probing_inputs
     from kimi_ref.parity.run.tracing import inputs_of
 
-    if not (args.ids or args.inputs or args.images):
+    if not gives_inputs(args):
         return probing_inputs(model.config, args.seed)
+    if args.text is not None:
+        return tokenize(model, args.text, args.images or ())
     inputs: dict[str, Any] = inputs_of(model, open_dump(args.inputs)) if args.inputs else {}
     if args.images:
         inputs |= preprocess(args.images, model)
@@ -121,3 +130,21 @@ def given_inputs(args: argparse.Namespace, model: "Kimi") -> dict[str, Any]:
 
 def emit(args: argparse.Namespace, text: object, document: object) -> None:
     print(json.dumps(document, indent=2, allow_nan=False) if args.json else text, flush=True)
+
+
+def add_page(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--html", type=Path, metavar="FILE", help="also write the result as a page")
+
+
+def prepare_page(args: argparse.Namespace) -> None:
+    """Before the work, so that it is not lost for want of a package."""
+    if args.html:
+        from kimi_ref.parity.report.figures import require_matplotlib
+
+        require_matplotlib()
+
+
+def write_page(args: argparse.Namespace, result: Any) -> None:
+    if args.html and result:
+        with staged(args.html) as path:
+            path.write_text(result.to_html(), encoding="utf-8")

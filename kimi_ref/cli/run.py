@@ -10,8 +10,11 @@ from kimi_ref.cli.options import (
     add_source,
     emit,
     given_inputs,
+    gives_inputs,
     load_model,
 )
+from kimi_ref.errors import InputError
+from kimi_ref.progress import progress
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -27,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=Path,
         default=Path("golden.safetensors"),
         metavar="FILE",
-        help=".safetensors, .npz or .pt (default: golden.safetensors)",
+        help=".safetensors, .npz or .pt, or .kld for llama.cpp's base file (golden.safetensors)",
     )
     parser.add_argument(
         "--precision", "--dtype", choices=PRECISIONS, default="float64", help="default: float64"
@@ -40,7 +43,32 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="standard (default), all, or names",
     )
     parser.add_argument("--plant", metavar="MISTAKE", help="make a known mistake, to try the judge")
+    parser.add_argument(
+        "--context", type=int, default=512, help="of each chunk of a .kld file, in tokens (512)"
+    )
     add_part(parser)
+
+
+def _write_kl_base(args: argparse.Namespace) -> int:
+    from kimi_ref.parity.dumps.kl_base import scored_positions, write_kl_base
+    from kimi_ref.parity.mistakes import plant
+    from kimi_ref.parity.run.tracing import trace
+
+    model, length = load_model(args, args.precision), args.context
+    inputs = given_inputs(args, model) if gives_inputs(args) else {}
+    if inputs.keys() - {"logit_positions"} != {"input_ids"}:
+        raise InputError(f"{args.out}: holds text alone; give --text, --ids or --inputs")
+    ids = inputs["input_ids"].flatten()
+    if not 3 <= length <= len(ids):
+        raise InputError(f"--context: expected from 3 to the {len(ids)} tokens that there are")
+    ids, kept = ids[: len(ids) // length * length].view(-1, length), scored_positions(length)
+    model = plant(model, args.plant) if args.plant else model
+    runs = (trace(model, "logits", input_ids=x[None], logit_positions=kept) for x in ids)
+    logits = (run["logits"][0] for run in progress(runs, "chunks", len(ids)))
+    write_kl_base(args.out, ids, model.config.text.vocab_size, logits)
+    document = {"out": str(args.out), "chunks": len(ids), "context": length}
+    emit(args, f"Wrote {args.out}: {len(ids)} chunks of {length} tokens.", document)
+    return 0
 
 
 def run(args: argparse.Namespace) -> int:
@@ -48,6 +76,8 @@ def run(args: argparse.Namespace) -> int:
     from kimi_ref.parity.mistakes import plant
     from kimi_ref.parity.run.tracing import stream_trace
 
+    if args.out.suffix.lower() == ".kld":
+        return _write_kl_base(args)
     writer = TraceWriter(args.out)  # refuses a suffix before the model is loaded
     model = load_model(args, args.precision)
     inputs, shapes = given_inputs(args, model), {}

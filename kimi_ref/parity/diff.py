@@ -13,8 +13,9 @@ from kimi_ref.parity.anchoring.question import contradictions
 from kimi_ref.parity.anchoring.reading import align
 from kimi_ref.parity.arithmetic.declarations import checked_declarations
 from kimi_ref.parity.assumptions import Judge, between, failing
-from kimi_ref.parity.dumps import Dump, open_dump, with_inferred_names
+from kimi_ref.parity.dumps import Dump, open_dump
 from kimi_ref.parity.dumps.entry import Entry
+from kimi_ref.parity.dumps.inference import with_inferred_names, with_routes
 from kimi_ref.parity.dumps.inputs import ALIASES, INPUTS, input_names
 from kimi_ref.parity.judging import Manner
 from kimi_ref.parity.kit.probe_dumps import ProbeDump, kit_around
@@ -126,6 +127,7 @@ def diff(
     model, part = unrounded(model), Part.of(model.config, layers, only)
     part = origin.part if origin and part.whole else part
     opened = with_inferred_names(open_dump(dump, names, shards), tap_table(model.config))
+    opened = with_routes(opened, model.config, tap_table(model.config))
     only_inputs = opened.keys() <= INPUTS.keys() | ALIASES.keys()
     in_kit = kit_around(dump)
     if of_probe := in_kit and ProbeDump.find(*in_kit, opened, as_given):

@@ -21,7 +21,7 @@ from kimi_ref.parity.diagnosis.patterns import error_map
 from kimi_ref.parity.dtypes import dtype_name
 from kimi_ref.parity.judge.stage import Stage
 from kimi_ref.parity.outputs.scores import Outputs
-from kimi_ref.parity.outputs.verdict import OutputVerdict
+from kimi_ref.parity.outputs.verdict import OutputVerdict, answered_by_outputs
 from kimi_ref.parity.probes.idle import exercised_and_idle
 from kimi_ref.parity.report import Report, TapResult
 from kimi_ref.parity.run.units import State
@@ -122,14 +122,7 @@ def judge_dump(
     found |= {x.outputs.tap.name: x.result for x in verdicts}
     taps = sorted(found.values(), key=lambda tap: dump.graph.order[tap.tap])
     if any(x.result.status == "pass" and not x.outputs.anchored for x in verdicts):
-        # The outputs answer for what went into them, though a cache or a route was too noisy to.
-        aside = (
-            dump.graph.table[tap.tap].carries_stream or tap.status != "inconclusive" for tap in taps
-        )
-        taps = [
-            x if kept else TapResult(name=x.name, tap=x.tap, status="given")
-            for x, kept in zip(taps, aside, strict=True)
-        ]
+        taps = answered_by_outputs(taps)
     # A first tap that is a module's input starts the judging, if it cannot itself be judged.
     if (
         taps[0].status == "inconclusive"

@@ -16,6 +16,7 @@ from kimi_ref.parity.dumps import sglang
 from kimi_ref.parity.dumps.formats import READERS
 from kimi_ref.parity.dumps.inputs import INPUTS
 from kimi_ref.parity.dumps.raw import RAW_DTYPES
+from kimi_ref.parity.dumps.replies import REPLY_SUFFIXES
 from kimi_ref.parity.kit.folder import CHECKPOINT, DUMPS, Kit
 
 OPTIONS, FORMAT_VERSION = "parity.json", 1
@@ -127,6 +128,9 @@ class _Walk:
     def _is_among_dumps(self, path: Path) -> bool:
         return self.root / DUMPS in path.parents
 
+    def _may_hold_replies(self, path: Path) -> bool:
+        return path.parent == self.root / DUMPS and path.suffix.lower() in REPLY_SUFFIXES
+
     def _folder(self, folder: Path) -> Iterator[Subject]:
         self.seen.add(folder.resolve())
         paths = listing(folder)
@@ -165,7 +169,7 @@ class _Walk:
             elif backends_for(path):
                 if not (is_export or _goes_with_another(path, beside)):
                     yield self._subject("artifact", path)
-            elif path.suffix.lower() in READERS:
+            elif path.suffix.lower() in READERS or self._may_hold_replies(path):
                 yield self._subject("dump", path)
             elif (has_graph or is_export) and path.suffix in _WEIGHT_FILES + _NOTES:
                 continue

@@ -11,17 +11,20 @@ from typing import Any
 from kimi_ref.backends.base import Backend, Options
 from kimi_ref.backends.checking.drawing import drawn_shapes, standard_shapes
 from kimi_ref.backends.checking.drawing_traffic import standard_traffic
-from kimi_ref.backends.checking.reproduction import replay_command, runnable_inputs, save_failure
+from kimi_ref.backends.checking.reproduction import replay_command, runnable_inputs, save_dump
 from kimi_ref.backends.checking.results import CheckResult, Run
+from kimi_ref.backends.checking.servers import check_server
 from kimi_ref.backends.checking.shapes import Shape
 from kimi_ref.backends.checking.traffic import Traffic
 from kimi_ref.backends.checking.trials import Trials
+from kimi_ref.backends.http.client import is_address
 from kimi_ref.backends.registry import installed_version, open_backend, resolve
 from kimi_ref.errors import InputError
 from kimi_ref.files import read_json
 from kimi_ref.model import Kimi
 from kimi_ref.parity.arithmetic.declarations import checked_declarations
 from kimi_ref.parity.dtypes import dtype_name, parse_dtype
+from kimi_ref.parity.outputs.verdict import passed_together
 from kimi_ref.parity.report.terminal import grouped
 from kimi_ref.weights.loading.loader import require_golden
 
@@ -40,6 +43,12 @@ def _notes(runs: list[Run]) -> Iterator[str]:
         )
     if unread := {name: None for x in reports for name in (*x.unrecognised, *x.set_aside)}:
         yield f"not taps, so not judged: {', '.join(grouped(unread))}"
+
+
+def _pooled(runs: list[Run]) -> list[Run]:
+    """A run may have too few tokens for its outputs to pass alone."""
+    reports = iter(passed_together([run.report for run in runs if run.report]))
+    return [replace(run, report=next(reports)) if run.report else run for run in runs]
 
 
 def _part(model: Kimi, runs: list[Run]) -> str | None:
@@ -105,7 +114,8 @@ def check(
     """Run a backend or an artifact on many shapes, and judge each run against the golden model.
 
     Args:
-        target: a file, a folder of graphs, a backend's name, or a backend that is open.
+        target: a file, a folder of graphs, a backend's name, a backend that is open, or the
+            address of a running server.
         backend: what runs the artifact, where its suffix does not say.
         precision: what a named backend should run in, or what an artifact computes in.
         declare: what the backend does on purpose, as for `diff`.
@@ -116,14 +126,16 @@ def check(
         cases: shapes to run in place of the standard ones.
         inputs: a dump, or a mapping, whose inputs alone are run.
         shrink: look for the smallest shape that shows each failure.
-        out: a folder in which to save each failure as a dump.
+        out: a folder in which to save each failure, or a server's replies, as a dump.
         python: the interpreter of the environment that holds a serving engine, if not this one.
         ranks: how many tensor-parallel ranks a serving engine runs.
-        time_limit: the seconds that a serving engine has to load, and for each run (600).
+        time_limit: the seconds that a serving engine has to load and for each run, or that a
+            server has for each reply (600).
     """
     require_golden(model)
     if inputs is not None and (cases is not None or examples):
         raise InputError("inputs: are run alone, without cases or examples")
+    given_examples = examples
     if examples is None:
         examples = EXAMPLES if cases is None else 0
     if not 0 <= examples <= MAX_EXAMPLES:
@@ -145,6 +157,12 @@ def check(
         ranks=ranks,
         time_limit=time_limit,
     )
+    if is_address(target):
+        if backend or correct or names or cases or python or ranks > 1 or given_examples:
+            raise InputError("a server takes no backend, correct, names, examples, python or ranks")
+        folder = None if out is None else Path(out)
+        asked = options.precision, declared, seed, inputs, folder, time_limit
+        return check_server(model, str(target), *asked)
     if not isinstance(target, Backend):
         name, artifact = resolve(target, backend)
         runner = open_backend(name, model, artifact, options)
@@ -161,7 +179,7 @@ def check(
             runs = trials.run_all(_shapes(runner, cases, examples, seed))
         else:
             runs = [trials.run_inputs(runnable_inputs(runner, inputs))]
-        failures = trials.failures(runs, shrink)
+        failures, runs = trials.failures(runs, shrink), _pooled(runs)
 
     notes = [*_notes(runs), *(f"corrected or declared: {name}" for name in options.corrections)]
     notes += runner.notes()
@@ -169,7 +187,7 @@ def check(
     if out is not None:
         try:
             for n, run in enumerate(failures):
-                dump = save_failure(runner, trials.failing[run.shape], Path(out))
+                dump = save_dump(runner.name, trials.failing[run.shape], Path(out))
                 replay = None if runner is target else replay_command(runner, declared, dump)
                 failures[n] = replace(run, dump=dump, replay=replay)
         except InputError as error:  # the verdict is worth having all the same

@@ -34,7 +34,7 @@ def _field(owner: Any, path: str) -> Any:
     return reduce(lambda value, name: getattr(value, name, None), path.split("."), owner)
 
 
-def _source(model: Kimi) -> list[str] | None:
+def source_arguments(model: Kimi) -> list[str] | None:
     """The arguments that load this model again, unless it has no name or was edited."""
     if (origin := origin_of(model)) is None or is_edited(model):
         return None
@@ -51,19 +51,19 @@ def _source(model: Kimi) -> list[str] | None:
     return words
 
 
-def save_failure(backend: Backend, taps: Mapping[str, Tensor], out: Path) -> Path:
-    """The file is named after its contents, so that it replaces no other failure."""
+def save_dump(label: str, taps: Mapping[str, Tensor], out: Path) -> Path:
+    """The file is named after its contents, so that it replaces no other."""
     digest = hashlib.sha256()
     for name, value in taps.items():
         digest.update(name.encode())
         digest.update(value.detach().cpu().double().contiguous().numpy().tobytes())
-    path = out.absolute() / f"{backend.name}-{digest.hexdigest()[:8]}.safetensors"
+    path = out.absolute() / f"{label}-{digest.hexdigest()[:8]}.safetensors"
     save_trace(taps, path)
     return path
 
 
 def replay_command(backend: Backend, declare: Sequence[str], dump: Path) -> str | None:
-    if (source := _source(backend.model)) is None:
+    if (source := source_arguments(backend.model)) is None:
         return None
     artifact, options = backend.artifact, backend.options
     words = ["kimi-ref", "check", source[0], str(artifact.absolute() if artifact else backend.name)]

@@ -20,7 +20,7 @@ FORMAT_VERSION = 1
 class Run:
     """One input, run and judged."""
 
-    shape: Shape | Traffic | None  # None if the inputs were given
+    shape: Shape | Traffic | str | None  # None if the inputs were given; for a server, in words
     report: Report | None = None  # of the taps that could be judged
     error: str | None = None  # what the backend raised
     malformed: dict[str, str] = field(default_factory=dict)  # tap -> how its shape or type is off
@@ -46,13 +46,18 @@ class Run:
 
     def to_dict(self) -> dict[str, Any]:
         return {
-            "shape": self.shape and asdict(self.shape),
+            "shape": asdict(self.shape) if isinstance(self.shape, Shape | Traffic) else self.shape,
             "verdict": self.verdict,
             "problems": self.problems,
             "dump": self.dump and str(self.dump),
             "replay": self.replay,
             "report": self.report and self.report.to_dict(),
         }
+
+
+def _saved(run: Run) -> Iterator[str]:
+    lines = {"Saved:": run.dump, "Replay:": run.replay}
+    return (f"  {label:12}{text}" for label, text in lines.items() if text)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -148,17 +153,16 @@ class CheckResult:
         for run in self.runs:
             used = f"{run.report.budget_used:8.2g}" if run.report else " " * 8
             yield f"{MARKS[run.verdict]:8}{used}  {run.label}"
-        if self.verdict == "inconclusive" and self.report:
-            yield from ("", *render(self.report, table=False).splitlines())
+        if self.verdict != "fail" and (report := self.report):
+            if self.verdict == "inconclusive" or (report.tokens and not self.runs[1:]):
+                yield from ("", *render(replace(report, idle=()), table=False).splitlines())
+            yield from (line for run in self.runs for line in _saved(run))
         for run in self.failures:
             yield from ("", f"Fails with {run.label}")
             yield from (f"  {problem}" for problem in run.problems)
             if run.report and run.report.verdict == "fail":
                 yield from render(replace(run.report, idle=()), table=False).splitlines()[1:]
-            if run.dump:
-                yield f"  {'Saved:':12}{run.dump}"
-            if run.replay:
-                yield f"  {'Replay:':12}{run.replay}"
+            yield from _saved(run)
 
     def __str__(self) -> str:
         return "\n".join(map(printable, self._lines()))

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -57,8 +57,8 @@ class Trials:
         if (weights := backend.weights()) is not None:  # once, where `diff` would at every run
             self.model, compared = compare_weights(self.model, weights)
             self.weights = tuple(result.entry() for result in compared)
-        self.runs: dict[Shape | Traffic | None, Run] = {}
-        self.failing: dict[Shape | Traffic | None, Dumped] = {}
+        self.runs: dict[object, Run] = {}
+        self.failing: dict[object, Dumped] = {}
         self.hung = False  # each further run might cost the whole time limit
 
     def run(self, shape: Shape | Traffic) -> Run:
@@ -102,7 +102,7 @@ class Trials:
         )
         return report.with_weights(self.weights)
 
-    def _judge(self, shape: Shape | Traffic | None, dumped: Dumped, diagnose: bool) -> Run:
+    def _judge(self, shape: Any, dumped: Dumped, diagnose: bool) -> Run:
         """An output that `diff` refuses is a failure, and must not hide what the others show."""
         asked, malformed = workload_names(dumped), dict[str, str]()
         left = {name: value for name, value in dumped.items() if name not in asked}
@@ -123,13 +123,14 @@ class Trials:
 
     def _size(self, run: Run) -> int:
         rows = run.shape.batch if isinstance(run.shape, Shape) else 1
-        return rows * run.shape.length(self.config) if run.shape else 0
+        return rows * run.shape.length(self.config) if isinstance(run.shape, Shape | Traffic) else 0
 
     def _shrunk(self, symptom: Symptom, run: Run) -> Run:
         def fails(shape: Shape | Traffic) -> bool:
             return not self.hung and symptom in _symptoms(self.run(shape))
 
-        return self.run(smallest(run.shape, fails, self.config)) if run.shape else run
+        sized = isinstance(run.shape, Shape | Traffic)
+        return self.run(smallest(run.shape, fails, self.config)) if sized else run  # type: ignore[type-var, arg-type]
 
     def run_all(self, shapes: list[Shape | Traffic]) -> list[Run]:
         return [self.run(shape) for shape in progress(shapes, "checking") if not self.hung]

@@ -18,9 +18,11 @@ from torch import Tensor
 from kimi_ref.errors import InputError, is_out_of_memory
 from kimi_ref.files import TRACE_HEADER, refuse_lfs_pointer
 from kimi_ref.limits import check_limit
+from kimi_ref.parity.dumps import kl_base
 from kimi_ref.parity.dumps.entry import Entries, Entry
 from kimi_ref.parity.dumps.metadata import METADATA, UNFINISHED, Notes
 from kimi_ref.parity.dumps.raw import RAW_DTYPES, raw_entry
+from kimi_ref.parity.dumps.replies import REPLY_SUFFIXES, reply_entries
 from kimi_ref.parity.dumps.values import from_numpy, mapping_entries
 from kimi_ref.weights.safetensors_io import open_safetensors
 
@@ -146,6 +148,7 @@ READERS: dict[str, Callable[[Path, Notes], Entries]] = {
     ".npy": npy_entries,
     ".pt": torch_entries,
     ".pth": torch_entries,
+    kl_base.SUFFIX: kl_base.kl_base_entries,
     **dict.fromkeys(RAW_DTYPES, raw_entries),
 }
 
@@ -155,6 +158,10 @@ def file_entries(path: Path, notes: Notes) -> Entries:
         head = file.read(64)
     if head.startswith(UNFINISHED.encode()):
         raise InputError(f"{path}: {UNFINISHED}")
+    if head.startswith(kl_base.MAGIC):  # llama.cpp's users give it any suffix
+        return kl_base.kl_base_entries(path, notes)
+    if path.suffix.lower() in REPLY_SUFFIXES and not head.startswith(TRACE_HEADER, 8):
+        return reply_entries(path, notes)
     # Version 0.1.0 wrote its traces as safetensors whatever their suffix.
     reader = None if head.startswith(TRACE_HEADER, 8) else READERS.get(path.suffix.lower())
     return (reader or safetensors_entries)(path, notes)

@@ -9,8 +9,11 @@ from itertools import accumulate
 from operator import mul
 from typing import Any
 
-from kimi_ref.parity.dumps.dump import Dump
+from kimi_ref.config import Config
+from kimi_ref.parity.dumps.dump import Dump, MalformedTensor
+from kimi_ref.parity.dumps.entry import Entry
 from kimi_ref.parity.dumps.inputs import ALIASES, INPUTS
+from kimi_ref.parity.dumps.replies import ROUTES
 from kimi_ref.weights.part import unwrapped
 
 # Modules that only wrap the model: the releases' own, TensorRT-LLM's, DDP's, torch.compile's and
@@ -56,3 +59,20 @@ def with_inferred_names(dump: Dump, taps: Mapping[str, Any]) -> Dump:
         if len(fits) == 1 and fits[0] not in entries and _fits(dump.shape(name), taps[fits[0]]):
             entries[fits[0]] = entries.pop(name)
     return Dump(dump.where, entries, replace(dump.notes, set_aside=aside))
+
+
+def with_routes(dump: Dump, config: Config, taps: Mapping[str, Any]) -> Dump:
+    """Split a server's `routed_experts` among the routers. It may have rows for dense layers."""
+    if ROUTES not in dump or not (moe := config.text.moe):
+        return dump
+    names = [name for name in taps if name.endswith("gate.topk_idx")]
+    routes, entries = dump[ROUTES], {n: x for n, x in dump.entries.items() if n != ROUTES}
+    layers = {config.text.layers: config.text.moe_layers, len(names): range(len(names))}
+    width = routes.shape[1:].numel()
+    if routes.ndim < 2 or width % moe.top_k or width // moe.top_k not in layers:
+        raise MalformedTensor(
+            ROUTES, f"expected [tokens, {len(names)}, {moe.top_k}] for this model"
+        )
+    each = routes.reshape(len(routes), -1, moe.top_k)[:, list(layers[width // moe.top_k])]
+    entries |= {name: Entry.of(name, x) for name, x in zip(names, each.unbind(1), strict=True)}
+    return Dump(dump.where, entries, dump.notes)

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from kimi_ref.errors import InputError
 from kimi_ref.files import scratch_folder, staged, writing
+from kimi_ref.parity.dumps import kl_base
 from kimi_ref.parity.dumps.dump import Dump
 from kimi_ref.parity.dumps.entry import Entry
 from kimi_ref.parity.dumps.metadata import METADATA, Notes
@@ -62,6 +63,8 @@ class TraceWriter:
                 f"{path}: a {self.path.suffix} file holds one tensor, and a trace has several; "
                 "write .safetensors, .npz or .pt"
             )
+        if self.path.suffix.lower() == kl_base.SUFFIX:
+            raise InputError(f"{path}: only `kimi-ref run` writes llama.cpp's base file")
         if self.path.is_dir():
             raise InputError(f"{path}: a folder is in the way of the trace")
         self.notes = Notes()

@@ -8,6 +8,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import product
 from typing import NamedTuple
 
 import torch
@@ -15,8 +16,11 @@ from torch import Tensor
 
 from kimi_ref.parity.report.results import FAR, Measure
 
-# An honest port's median error over the plain twin's, and over the rough twins'.
-PLAIN_MULTIPLE, ROUGH_MULTIPLE = 1.25, 1.1
+# An honest port's median error may be this many times the plain twin's, or the rough twins'. Those
+# round in every way at once, which no port does: in 16 bits, none was seen to reach 0.8 of theirs.
+PLAIN_MULTIPLE, ROUGH_MULTIPLE = 1.3, 0.9
+CONTRAST = 1.3  # between two groups of one run, in their share of the rough twins' error
+WIDER = 1.6  # for float32 and quantised arithmetic, in which ports differ more
 LONE = 4.0  # times the worst token of any twin
 CHANCE = 1.5  # there are enough tokens once chance moves their median by no more than this factor
 FEWEST = 8  # tokens that have a meaningful median
@@ -37,6 +41,7 @@ class TokenStage:
     groupings: Sequence[Grouping]
     floor: float  # what storing the values costs, whoever computed them
     tail: float  # from `tail_for`
+    plain_16_bits: bool
     reach: float = 0.0  # the most that choices which round-off may change can move a token
 
     @cached_property
@@ -44,9 +49,26 @@ class TokenStage:
         """Of the twins that set the budgets."""
         return (self.twins[1:] if len(self.twins) > 1 else self.twins).clamp(min=self.floor).log()
 
-    @property
-    def multiple(self) -> float:
-        return ROUGH_MULTIPLE if len(self.twins) > 1 else PLAIN_MULTIPLE
+    def level(self, tokens: Tensor | slice = slice(None), most: float = 1.0) -> float:
+        """The most that an honest port's median error would be, were the tokens endless.
+
+        `most` is the share of the rough twins' error that this port is known not to exceed.
+        """
+        medians = self.twins[:, tokens].median(1).values.clamp(min=self.floor)
+        rough = float(medians[1:].log().mean().exp()) if len(medians) > 1 else 0.0
+        level = max(PLAIN_MULTIPLE * float(medians[0]), min(ROUGH_MULTIPLE, most) * rough)
+        return level if self.plain_16_bits else WIDER * level
+
+    @cached_property
+    def usual(self) -> float:
+        return self.level()
+
+    def roughness_beside(self, tokens: Tensor) -> float:
+        """A port that rounds little in all the other tokens does not round much more in these."""
+        others = torch.ones_like(self.errors, dtype=torch.bool).index_fill(0, tokens, False)
+        if others.sum() < 2 * self.tokens_needed:
+            return 1.0
+        return CONTRAST * float(self.errors[others].median() / self._logs[:, others].median().exp())
 
     @cached_property
     def spread(self) -> float:
@@ -57,6 +79,15 @@ class TokenStage:
     def chance(self, count: int) -> float:
         """The standard deviation of the logarithm of so many tokens' median, less the twins'."""
         return 1.25 * self.spread * math.sqrt((1 + 1 / len(self._logs)) / count)
+
+    def distinct(self, tokens: Tensor | slice = slice(None)) -> int:
+        """Tokens with the same history err alike, and count once."""
+        errors = self.twins[-1, tokens].float()
+        return len(errors[errors > 0].unique()) + int((errors == 0).sum())
+
+    @property
+    def has_enough(self) -> bool:
+        return self.distinct() >= self.tokens_needed
 
     @property
     def tokens_needed(self) -> int:
@@ -76,28 +107,30 @@ def _medians(stage: TokenStage) -> Iterator[tuple[Measure, Tensor]]:
     for kind, groups in stage.groups():
         theirs = torch.stack([stage._logs[:, tokens].median(1).values for _, tokens in groups])
         # Tokens of one sequence share the errors of those before them, and so do not average out.
-        shared = float(theirs.var(1).mean().sqrt()) if theirs.shape[1] > 3 else 0.0
-        for (name, tokens), levels in zip(groups, theirs, strict=True):
+        shared = theirs.var(1).sqrt() if theirs.shape[1] > 3 else theirs.new_zeros(len(groups))
+        for (name, tokens), own in zip(groups, shared.clamp(min=shared.median()), strict=True):
             if len(tokens) >= FEWEST:
-                chance = stage.tail * max(stage.chance(len(tokens)), shared)
-                budget = stage.multiple * math.exp(float(levels.mean()) + chance)
-                error = float(stage.errors[tokens].median())
+                chance = stage.tail * max(stage.chance(stage.distinct(tokens)), float(own))
+                budget, error = (
+                    stage.level(tokens, stage.roughness_beside(tokens)) * math.exp(chance),
+                    float(stage.errors[tokens].median()),
+                )
                 yield Measure(f"median {kind}", name, error, budget, budget, budget), tokens
 
 
 def _far_tokens(stage: TokenStage) -> Iterator[tuple[Measure, Tensor]]:
     """A fault in few tokens leaves every median be. Here the error is a count."""
-    usual = stage.multiple * float(stage._logs.median().exp())
-    for kind, groups in stage.groups():
+    for (kind, groups), (how, times) in product(stage.groups(), FAR.items()):
         for name, tokens in groups:
-            theirs, count = stage._logs[:, tokens].exp(), len(tokens)
             # A twin's near misses count too, since a port may be a little noisier.
-            share = float((theirs > FAR * usual / 2).double().mean(1).max())
+            share = float(
+                (stage._logs[:, tokens].exp() > times * stage.usual / 2).double().mean(1).max()
+            )
             # The arcsine of the root of a binomial share has a standard deviation of 1 / sqrt(4n).
-            angle = math.asin(share**0.5) + stage.tail * math.sqrt(1 / (2 * count))
-            budget = count * math.sin(min(angle, math.pi / 2)) ** 2
-            far = tokens[stage.errors[tokens] > FAR * usual]
-            yield Measure(f"far {kind}s", name, len(far), budget, budget, budget), far
+            angle = math.asin(share**0.5) + stage.tail / math.sqrt(2 * stage.distinct(tokens))
+            budget = len(tokens) * math.sin(min(angle, math.pi / 2)) ** 2
+            far = tokens[stage.errors[tokens] > times * stage.usual]
+            yield Measure(f"{how} {kind}s", name, len(far), budget, budget, budget), far
 
 
 def _lone_token(stage: TokenStage) -> Iterator[tuple[Measure, Tensor]]:

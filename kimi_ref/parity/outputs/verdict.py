@@ -1,14 +1,17 @@
 """The verdict on a dump's outputs, beside twins that each choose their own experts."""
 
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 from kimi_ref.parity.anchoring.aligned import AlignedDump
 from kimi_ref.parity.anchoring.coverage import stretch_of
+from kimi_ref.parity.arithmetic.declarations import DECLARATIONS
 from kimi_ref.parity.arithmetic.twins import GOLDEN, Arithmetic
 from kimi_ref.parity.judge.choice_tests import ChoiceStage
 from kimi_ref.parity.judge.choices import Choice
@@ -17,14 +20,25 @@ from kimi_ref.parity.judge.noise import tail_for
 from kimi_ref.parity.judge.stage import HUGE
 from kimi_ref.parity.outputs.naming import explain_outputs
 from kimi_ref.parity.outputs.scores import Logprobs, Outputs
-from kimi_ref.parity.report.results import Failure, Measure, Status, TapResult, TokenErrors
+from kimi_ref.parity.report.results import (
+    FAR,
+    Failure,
+    Findings,
+    Measure,
+    Status,
+    TapResult,
+    TokenErrors,
+)
 from kimi_ref.parity.run.taps import Tap
 
 # As for a stage: rough twins -> the budgets past which more of them would not help.
 HOPELESS = {0: 8.0, 2: 1.5, 6: 1.0}
 VAGUE = 0.5  # of an unrelated model's error: with a budget this large, a pass would mean little
 TAIL = tail_for(30)  # about so many groups are asked about
+TOO_FEW = "outputs alone need"
 MISROUTED = 4.0  # times the worst error of a twin's scores
+
+F = TypeVar("F", bound=Findings)
 
 
 def outputs_of(dump: AlignedDump) -> Iterator[Outputs]:
@@ -46,7 +60,7 @@ def _worst_of_each(answers: Sequence[tuple[Measure, Tensor]]) -> tuple[Measure, 
 def _status(stage: TokenStage, tests: Sequence[Measure], scale: float, anchored: bool) -> Status:
     if any(measure.share > 1 for measure in tests):
         return "fail"
-    enough = anchored or len(stage.errors) >= stage.tokens_needed
+    enough = anchored or stage.has_enough
     budget = min(x.budget for x in tests if x.test in ("median token", "lone token"))
     return "pass" if enough and budget <= VAGUE * scale else "inconclusive"
 
@@ -72,7 +86,7 @@ class OutputVerdict:
                 self.answers = token_tests(self.stage)
                 share = max(measure.share for measure, _ in self.answers)
             # The plain twin's errors may have been small by luck, if there are few tokens.
-            short = len(self.errors) < self.stage.tokens_needed and not (rough or outputs.anchored)
+            short = not (self.stage.has_enough or rough or outputs.anchored)
             if (share <= 1 and not short) or (share > hopeless and not lone and not short):
                 break
 
@@ -85,7 +99,9 @@ class OutputVerdict:
             errors = outputs.residual(outputs.golden, outputs.values(run, twin)).norm(dim=1)
             self._twins.append((run.choices, errors.where(errors < HUGE, 0).cpu()))
         twins = torch.stack([errors for _, errors in self._twins])
-        return TokenStage(self.errors, twins, self.groupings, outputs.floor, TAIL)
+        quantised = any(DECLARATIONS[name].quantises for name in self.honest.declared)
+        plain = self.honest.dtypes["text"].itemsize == 2 and not quantised
+        return TokenStage(self.errors, twins, self.groupings, outputs.floor, TAIL, plain)
 
     def _choices(self, name: str) -> ChoiceStage:
         dump, twins = self.outputs.dump, [choices[name] for choices, _ in self._twins]
@@ -123,11 +139,11 @@ class OutputVerdict:
 
     def doubt(self) -> str | None:
         """Why the outputs alone give no verdict."""
-        count, needed = len(self.errors), self.stage.tokens_needed
+        count, needed = self.stage.distinct(), self.stage.tokens_needed
         if self.result.status != "inconclusive":
             return None
         if count < needed and not self.outputs.anchored:
-            return f"outputs alone need {needed:,} tokens, and these have {count:,}"
+            return f"{TOO_FEW} {needed:,} tokens, and these have {count:,} that differ"
         return "round-off alone moves these outputs too far for a pass to mean anything"
 
     def routes(self, tap: Tap) -> TapResult:
@@ -165,7 +181,7 @@ class OutputVerdict:
             return float(self.errors[tokens].median()) / usual
 
         for kind, groups in self.stage.groups():
-            tests = (f"median {kind}", f"far {kind}s")
+            tests = (f"median {kind}", *(f"{how} {kind}s" for how in FAR))
             wrong = {x.where: None for x, _ in self.answers if x.test in tests and x.share > 1}
             if kind != "token" and wrong:
                 right = [x for x, tokens in groups if x not in wrong and ratio(tokens) < 2]
@@ -176,7 +192,8 @@ class OutputVerdict:
                     "wrong in {}; not in {}".format(*lists) if right else f"wrong in {next(lists)}"
                 )
         if not broken:
-            yield f"the median wrong token is off by {ratio(self.wrong_tokens()):.3g} times plain round-off"
+            times = ratio(self.wrong_tokens())
+            yield f"the median wrong token is off by {times:.3g} times plain round-off"
 
     def failure(self, diagnose: bool) -> Failure:
         wrong, finite = self.wrong_tokens(), self.errors.max() < HUGE
@@ -201,18 +218,48 @@ class OutputVerdict:
             twins=stage.twins.tolist(),
             floor=stage.floor,
             scale=self.outputs.scale,
-            needed=0 if self.outputs.anchored else stage.tokens_needed,
+            plain_16_bits=stage.plain_16_bits,
         )
 
 
-def pass_together(runs: Sequence[TokenErrors]) -> bool:
+def _pass_together(runs: Sequence[TokenErrors]) -> bool:
     """Whether the tokens of several runs pass as one, each run being a group."""
     count = min(len(run.twins) for run in runs)
     errors = torch.tensor([error for run in runs for error in run.errors])
     twins = torch.cat([torch.tensor(run.twins[:count]) for run in runs], 1)
     member = torch.tensor([n for n, run in enumerate(runs) for _ in run.errors])
     floor, scale = max(run.floor for run in runs), min(run.scale for run in runs)
-    stage = TokenStage(errors, twins, [Grouping("run", "run {}".format, member)], floor, TAIL)
+    stage = TokenStage(
+        errors,
+        twins,
+        [Grouping("run", "run {}".format, member)],
+        floor,
+        TAIL,
+        runs[0].plain_16_bits,
+    )
     # Each run has held its own worst token to what its own near-ties can do.
     tests = [measure for measure, _ in token_tests(stage) if measure.test != "lone token"]
-    return len(errors) >= stage.tokens_needed and _status(stage, tests, scale, False) == "pass"
+    return _status(stage, tests, scale, False) == "pass"
+
+
+def passed_together(reports: Sequence[F]) -> list[F]:
+    """The same reports, in which those that lack only tokens pass if all the tokens together do."""
+    short = [report for report in reports if (report.doubt or "").startswith(TOO_FEW)]
+    groups = [short, [x for x in reports if x.tokens and x.verdict != "fail"]] if short else []
+    if not any(_pass_together([x for report in some for x in report.tokens]) for some in groups):
+        return list(reports)
+
+    def passed(report: F) -> F:
+        judged = {tokens.tap for tokens in report.tokens}
+        taps = [replace(x, status="pass") if x.tap in judged else x for x in report.taps]
+        return replace(report, taps=tuple(answered_by_outputs(taps)), doubt=None)
+
+    return [passed(x) if x in short and x.verdict != "fail" else x for x in reports]
+
+
+def answered_by_outputs(taps: Sequence[TapResult]) -> list[TapResult]:
+    """Outputs that pass answer for a cache or a route that is too noisy to be judged itself."""
+    aside = re.compile(r"\.(cache\.\w+|topk_\w+)$")
+    unclear = (x.status == "inconclusive" and aside.search(x.tap) for x in taps)
+    pairs = zip(taps, unclear, strict=True)
+    return [TapResult(name=x.name, tap=x.tap, status="given") if no else x for x, no in pairs]

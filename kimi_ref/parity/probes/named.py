@@ -32,7 +32,7 @@ class Probe:
     items: list[Frames] = field(default_factory=list)  # the pictures behind `pixel_values`
 
 
-class _Drawing:
+class Drawing:
     """Seeded ids and pictures."""
 
     def __init__(self, config: Config, seed: int) -> None:
@@ -62,7 +62,7 @@ class _Drawing:
         return picture
 
 
-def _one_sequence(config: Config, draw: _Drawing) -> Iterator[Probe]:
+def _one_sequence(config: Config, draw: Drawing) -> Iterator[Probe]:
     def probe(name: str, about: str, ids: Tensor, *steps: int) -> Probe:
         stepped = {"step_lengths": torch.tensor(steps)} if steps else {}
         return Probe(name, about, {"input_ids": ids[None]} | stepped)
@@ -95,7 +95,7 @@ def _one_sequence(config: Config, draw: _Drawing) -> Iterator[Probe]:
     )
 
 
-def _far_positions(draw: _Drawing, context: int) -> Probe:
+def _far_positions(draw: Drawing, context: int) -> Probe:
     count = min(KERNEL_CHUNK, context)
     positions = torch.arange(count) * (context - 1) // max(count - 1, 1)
     return Probe(
@@ -120,14 +120,14 @@ def _padded(config: Config, prompts: list[Tensor], left: bool) -> dict[str, Tens
     return {"input_ids": ids, "attention_mask": mask}
 
 
-def _packed(draw: _Drawing, lengths: list[int]) -> dict[str, Tensor]:
+def _packed(draw: Drawing, lengths: list[int]) -> dict[str, Tensor]:
     return {
         "input_ids": torch.cat([draw.prompt(length) for length in lengths if length])[None],
         "cu_seqlens": torch.tensor(list(accumulate(lengths, initial=0))),
     }
 
 
-def _several_sequences(config: Config, draw: _Drawing) -> Iterator[Probe]:
+def _several_sequences(config: Config, draw: Drawing) -> Iterator[Probe]:
     def padded(lengths: list[int], left: bool) -> dict[str, Tensor]:
         return _padded(config, list(map(draw.prompt, lengths)), left)
 
@@ -148,7 +148,7 @@ def _several_sequences(config: Config, draw: _Drawing) -> Iterator[Probe]:
 
 
 def _items(
-    vision: VisionConfig, media: MediaConfig, draw: _Drawing
+    vision: VisionConfig, media: MediaConfig, draw: Drawing
 ) -> Iterator[tuple[str, str, list[Frames]]]:
     across, down = media.token_size
     _, rows, columns = wide_grid(vision)
@@ -179,7 +179,7 @@ def _too_large(media: MediaConfig) -> tuple[int, int]:
 
 
 def _both_forms(
-    config: Config, media: MediaConfig, draw: _Drawing, name: str, about: str, items: list[Frames]
+    config: Config, media: MediaConfig, draw: Drawing, name: str, about: str, items: list[Frames]
 ) -> Iterator[Probe]:
     """Moonshot's K2.5 and K3 expand a placeholder, and engines do not."""
     assert config.vision
@@ -196,7 +196,7 @@ def _both_forms(
         yield Probe(name + suffix, f"{about}, with one placeholder for each {each}", inputs, items)
 
 
-def _harder_media(config: Config, media: MediaConfig, draw: _Drawing) -> Iterator[Probe]:
+def _harder_media(config: Config, media: MediaConfig, draw: Drawing) -> Iterator[Probe]:
     both_forms, (across, down) = partial(_both_forms, config, media, draw), media.token_size
     about = "one image with alpha, which has as many patches as `image` in another shape"
     yield from both_forms("transparent", about, [[draw.transparent(2 * across, 3 * down)]])
@@ -218,7 +218,7 @@ def _harder_media(config: Config, media: MediaConfig, draw: _Drawing) -> Iterato
         yield from both_forms("resized", about, [[draw.transparent(*size)]])
 
 
-def _harder_text(config: Config, draw: _Drawing, context: int) -> Iterator[Probe]:
+def _harder_text(config: Config, draw: Drawing, context: int) -> Iterator[Probe]:
     def prompt(length: int) -> dict[str, Tensor]:
         return {"input_ids": draw.prompt(length)[None]}
 
@@ -250,7 +250,7 @@ def draw_probes(
     if not 0 <= seed < 2**63:
         raise InputError(f"seed: expected a number that is not negative, got {seed}")
     # New probes are drawn last, so that a seed keeps the inputs that people have run.
-    draw, context = _Drawing(config, seed), context or context_length(config.text)
+    draw, context = Drawing(config, seed), context or context_length(config.text)
     found = [*_one_sequence(config, draw), *_several_sequences(config, draw)]
     if rotates(config.text):
         found.append(_far_positions(draw, context))

@@ -8,7 +8,8 @@ from typing import Any, Literal, Self
 from kimi_ref import __version__
 
 FORMAT_VERSION = 1
-FAR = 5.0  # times the median token's error: round-off seldom gets there, and another expert does
+# Times the median token's error. Round-off seldom gets there, though another expert may.
+FAR = {"far": 5.0, "very far": 25.0}
 _PLOTTED = ("error_map", "tokens")  # too long for JSON
 Verdict = Literal["pass", "fail", "inconclusive"]
 Status = Literal["pass", "fail", "inconclusive", "given"]
@@ -91,7 +92,7 @@ class TokenErrors:
     twins: list[list[float]]  # the plain twin's, then any rough twins'
     floor: float  # what storing the values costs
     scale: float  # the error of an unrelated model
-    needed: int  # tokens, for a pass
+    plain_16_bits: bool  # with nothing quantised
 
 
 @dataclass(frozen=True, kw_only=True)

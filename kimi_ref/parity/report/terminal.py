@@ -78,7 +78,7 @@ def _error(tap: TapResult) -> Iterator[str]:
         yield f"{tap.error:.1e} against a budget of {tap.budget:.1e}{rows}"
     elif worst.test.startswith("whitened"):
         yield f"{worst.where} is off by {worst.error:.3g} times its channels' own round-off"
-    elif worst.test.startswith("far "):
+    elif "far " in worst.test:
         yield f"{worst.error:.0f} are far off in {worst.where}; chance allows {worst.budget:.0f}"
     elif worst.test.startswith("median ") and worst.test != "median row":
         yield f"the median of {worst.where} is off by {worst.error:.1e}, against {worst.budget:.1e}"
@@ -141,10 +141,11 @@ def _reach(report: Findings, tokens: TokenErrors) -> str:
     if "median token" not in tests:
         return f"a fault that moves {far}"
     size, noise = tests["median token"].budget, max(median(tokens.twins[0]), tokens.floor)
+    counts = {times: int(tests[f"{how} tokens"].budget) + 1 for how, times in FAR.items()}
+    few = "; ".join(f"{count} tokens by {times * size:.2g}" for times, count in counts.items())
     return (
-        f"a fault that moves the median token's {tokens.tap} by {2 * size:.2g}{tokens.unit} "
-        f"(round-off moves it by {noise:.2g}); {int(tests['far tokens'].budget) + 1} of the "
-        f"{len(tokens.errors):,} tokens by {FAR * size:.2g}; or {far}"
+        f"a fault that moves the median of {len(tokens.errors):,} tokens by {2 * size:.2g}{tokens.unit} "
+        f"(round-off moves it by {noise:.2g}); {few}; or {far}"
     )
 
 

@@ -42,7 +42,7 @@ def _download(repo: str, revision: str | None, file: str, dry_run: bool = False)
         ) from error
 
 
-def _download_if_there(repo: str, snapshot: Path, file: str) -> None:
+def download_if_there(repo: str, snapshot: Path, file: str) -> None:
     """A hub that does not answer is an error: taking that for "absent" would change the model."""
     from huggingface_hub import constants, try_to_load_from_cache
 
@@ -66,7 +66,7 @@ class Repo:
         name, _, revision = source.partition("@")
         snapshot = Path(_download(name, revision or None, "config.json")).parent
         for file in (INDEX, "preprocessor_config.json", MODELOPT_CONFIG, GPTQ_CONFIG):
-            _download_if_there(name, snapshot, file)
+            download_if_there(name, snapshot, file)
         return cls(name, snapshot)
 
     def fetch(self, files: Iterable[str]) -> None:
