@@ -21,5 +21,5 @@ prepare_scheduler()
 import_module("sglang.srt.managers.scheduler").create_load_snapshot_writer = lambda *_, **__: None
 if __name__ == "__main__":
     _, _, module, *flags = sys.argv
-    sys.argv[1:] = [*flags, *FLAGS.split()]
+    sys.argv[1:] = [*FLAGS.split(), *flags]
     runpy.run_module(module, run_name="__main__")

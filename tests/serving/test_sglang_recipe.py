@@ -3,19 +3,15 @@
 import os
 import re
 import shlex
-import signal
-import socket
 import subprocess
-import time
-from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import pytest
 
 import kimi_ref
-from kimi_ref.backends.serving import loopback
 from kimi_ref.cli import main
 from kimi_ref.parity.dumps import open_dump
+from tests.serving.servers import free_port, running
 
 pytestmark = pytest.mark.parity
 
@@ -29,37 +25,16 @@ def printed_commands(port):
     return re.findall(r"(?m)^\$ (.*)", section)
 
 
-@contextmanager
 def server(commands, python):
     launcher = shlex.join([str(python), str(Path(__file__).with_name("sglang_on_cpu.py"))])
     script = "\n".join([f'python() {{ exec {launcher} "$@"; }}', *commands])
-    environment = {name: value for name, value in os.environ.items() if name not in loopback.UNSET}
-    environment |= loopback.ENVIRONMENT | {
-        "PYTHONPATH": str(ROOT),
-        # torch's TCP store would listen on every interface.
-        "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": Path("store").absolute().as_uri(),
-    }
-    with (log := Path("server.log")).open("wb") as out:
-        process = subprocess.Popen(
-            ["bash", "-c", script], env=environment, stdout=out, stderr=out, process_group=0
-        )
-    try:
-        deadline = time.monotonic() + TIME_LIMIT
-        while "ready to roll" not in (text := log.read_text(errors="replace")):
-            assert process.poll() is None and time.monotonic() < deadline, text[-4000:]
-            time.sleep(0.2)
-        yield
-    finally:
-        with suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)
-        process.wait()
+    return running(["bash", "-c", script], "ready to roll")
 
 
 def run_recipe(python, release, *cuts, flags=""):
     """Returns the exit status of its `diff`."""
     assert main(["synth", f"{release}-small", "CHECKPOINT", "--decoded", *cuts]) == 0
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     *start, request, diff = printed_commands(port)
     with server([*start[:-1], f"{start[-1]} {flags}"], python):
         direct = os.environ | {"no_proxy": "127.0.0.1"}

@@ -23,7 +23,7 @@ CONTRAST = 1.3  # between two groups of one run, in their share of the rough twi
 WIDER = 1.6  # for float32 and quantised arithmetic, in which ports differ more
 LONE = 4.0  # times the worst token of any twin
 CHANCE = 1.5  # there are enough tokens once chance moves their median by no more than this factor
-FEWEST = 8  # tokens that have a meaningful median
+FEWEST = 16  # tokens that have a meaningful median
 
 
 class Grouping(NamedTuple):
@@ -80,10 +80,16 @@ class TokenStage:
         """The standard deviation of the logarithm of so many tokens' median, less the twins'."""
         return 1.25 * self.spread * math.sqrt((1 + 1 / len(self._logs)) / count)
 
+    @cached_property
+    def fresh(self) -> Tensor:
+        """[N] false on a token with the history of an earlier one, which errs just as that does."""
+        errors, places = self.twins[-1].float(), torch.arange(len(self.errors))
+        kinds = errors.unique(return_inverse=True)[1]
+        first = places.scatter_reduce(0, kinds, places, "amin", include_self=False)
+        return (first[kinds] == places) | (errors == 0)
+
     def distinct(self, tokens: Tensor | slice = slice(None)) -> int:
-        """Tokens with the same history err alike, and count once."""
-        errors = self.twins[-1, tokens].float()
-        return len(errors[errors > 0].unique()) + int((errors == 0).sum())
+        return max(1, int(self.fresh[tokens].sum()))
 
     @property
     def has_enough(self) -> bool:
@@ -91,7 +97,7 @@ class TokenStage:
 
     @property
     def tokens_needed(self) -> int:
-        return max(4 * FEWEST, math.ceil((self.tail * self.chance(1) / math.log(CHANCE)) ** 2))
+        return max(2 * FEWEST, math.ceil((self.tail * self.chance(1) / math.log(CHANCE)) ** 2))
 
     def groups(self) -> Iterator[tuple[str, list[tuple[str, Tensor]]]]:
         """Each kind of group, with the name and the tokens of those that are large enough."""
@@ -104,18 +110,19 @@ class TokenStage:
 
 
 def _medians(stage: TokenStage) -> Iterator[tuple[Measure, Tensor]]:
-    for kind, groups in stage.groups():
+    for kind, all_groups in stage.groups():
+        fresh = ((name, tokens[stage.fresh[tokens]]) for name, tokens in all_groups)
+        if not (groups := [(name, tokens) for name, tokens in fresh if len(tokens) >= FEWEST]):
+            continue
         theirs = torch.stack([stage._logs[:, tokens].median(1).values for _, tokens in groups])
         # Tokens of one sequence share the errors of those before them, and so do not average out.
         shared = theirs.var(1).sqrt() if theirs.shape[1] > 3 else theirs.new_zeros(len(groups))
         for (name, tokens), own in zip(groups, shared.clamp(min=shared.median()), strict=True):
-            if len(tokens) >= FEWEST:
-                chance = stage.tail * max(stage.chance(stage.distinct(tokens)), float(own))
-                budget, error = (
-                    stage.level(tokens, stage.roughness_beside(tokens)) * math.exp(chance),
-                    float(stage.errors[tokens].median()),
-                )
-                yield Measure(f"median {kind}", name, error, budget, budget, budget), tokens
+            # Unlike a request, a phase is not at the mercy of one early token's experts.
+            level = stage.level(tokens, stage.roughness_beside(tokens) if kind == "phase" else 1)
+            budget = level * math.exp(stage.tail * max(stage.chance(len(tokens)), float(own)))
+            error = float(stage.errors[tokens].median())
+            yield Measure(f"median {kind}", name, error, budget, budget, budget), tokens
 
 
 def _far_tokens(stage: TokenStage) -> Iterator[tuple[Measure, Tensor]]:

@@ -43,6 +43,8 @@ class Outputs:
         self.first = self.head if self.anchored else starts[-1]
         frame = dump.frames["logits"]
         self.rows = (frame.held & self._covered()).nonzero()[:, 0]
+        if not len(self.rows):
+            raise MalformedTensor(tap.name, "covers no token")
         assert frame.token is not None
         self.tokens = frame.token[self.rows]  # among the B * T
 
@@ -163,6 +165,9 @@ class Logprobs(Outputs):
         top = held.get("top_ids", frame.origin.new_zeros(len(frame.held), 0))
         if ((top < -1) | (top >= vocabulary))[frame.held].any():
             raise MalformedTensor("top_ids", f"expected ids below {vocabulary:,}, or -1 for none")
+        ranked = top.sort(1).values
+        if ((ranked.diff() == 0) & (ranked[:, 1:] >= 0))[frame.held].any():
+            raise MalformedTensor("top_ids", "lists one id twice for a token; fill up with -1")
         follows = torch.full_like(frame.origin, -1)
         if (own := held.get("logprobs")) is not None:
             follows = next_ids(dump.whole.case).flatten()[frame.origin]

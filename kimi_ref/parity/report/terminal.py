@@ -144,8 +144,8 @@ def _reach(report: Findings, tokens: TokenErrors) -> str:
     counts = {times: int(tests[f"{how} tokens"].budget) + 1 for how, times in FAR.items()}
     few = "; ".join(f"{count} tokens by {times * size:.2g}" for times, count in counts.items())
     return (
-        f"a fault that moves the median of {len(tokens.errors):,} tokens by {2 * size:.2g}{tokens.unit} "
-        f"(round-off moves it by {noise:.2g}); {few}; or {far}"
+        f"a fault that moves the median of {len(tokens.errors):,} tokens by {2 * size:.2g}"
+        f"{tokens.unit} (round-off moves it by {noise:.2g}); {few}; or {far}"
     )
 
 
