@@ -2,9 +2,9 @@
 
     python -m benchmarks.real_k3 CHECKPOINT
 
-The figures are from fixtures/c_logits.bin in undeemed/kimi-k3-in-rust at 32474ab (Apache 2.0), where
-a C engine and a PyTorch script agree to 7.9e-6. Neither is Moonshot's code, and the eps of their
-latent norms is not known, so both that ports use are tried.
+The figures are from fixtures/c_logits.bin in undeemed/kimi-k3-in-rust at 32474ab (Apache 2.0),
+where a C engine and a PyTorch script agree to 7.9e-6. Neither is Moonshot's code, and the eps of
+their latent norms is not known, so both that ports use are tried.
 """
 
 import sys

@@ -48,7 +48,7 @@ def sglang(model, body):
 
 
 def tensorrt_llm(model, body):
-    """It refuses vLLM's fields, names tokens by their text, and puts no null before the prompt's."""
+    """It refuses vLLM's fields, names tokens by their text, and has no null for the first token."""
     if "return_token_ids" in body:
         return 400, b"extra inputs are not permitted"
     prompt = body["prompt"]

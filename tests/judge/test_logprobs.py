@@ -168,7 +168,8 @@ def test_llamacpps_base_file_is_written_and_judged(tmp_path, capsys):
         assert main([*words, *options, "-o", str(path := tmp_path / f"{name}.kld")]) == 0
         assert main(["diff", "kimi-k2-tiny", str(path), "--no-diagnose"]) == status
     assert path.stat().st_size == 8 + 12 + 4 * 300 + 3 * 49 * (8 + 2 * 256)
-    assert open_dump(path.rename(path := tmp_path / "base.bin")).shape("top_ids") == (3, 49, 20)
+    path = path.rename(tmp_path / "base.bin")
+    assert open_dump(path).shape("top_ids") == (3, 49, 20)
     path.write_bytes(path.read_bytes()[:-1])
     assert main(["diff", "kimi-k2-tiny", str(path)]) == 2
     assert "whole chunks" in capsys.readouterr().err

@@ -302,7 +302,8 @@ def stops_short(case: Case, taps: Sequence[Tap]) -> bool:
     if any(x.rows == "tokens" and x.carries_stream and x.unit >= last_layer for x in taps):
         return False
     ends = (divmod(int(path[-1]), len(rows.previous)) for path in rows.paths)
-    return not all(column in kept[lane] for lane, column in ends)
+    spare = taps[-1].kind == "scores"  # the last token may be there only to be predicted
+    return not all(column in kept[lane] or column - spare in kept[lane] for lane, column in ends)
 
 
 def exercised_and_idle(
