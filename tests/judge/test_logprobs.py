@@ -165,7 +165,8 @@ def test_llamacpps_base_file_is_written_and_judged(tmp_path, capsys):
         ("right", ["--precision", "float32"], 0),
         ("wrong", ["--plant", "yarn-dropped"], 1),
     ]:
-        assert main([*words, *options, "-o", str(path := tmp_path / f"{name}.kld")]) == 0
+        path = tmp_path / f"{name}.kld"
+        assert main([*words, *options, "-o", str(path)]) == 0
         assert main(["diff", "kimi-k2-tiny", str(path), "--no-diagnose"]) == status
     assert path.stat().st_size == 8 + 12 + 4 * 300 + 3 * 49 * (8 + 2 * 256)
     path = path.rename(tmp_path / "base.bin")

@@ -109,8 +109,13 @@ def explain_outputs(
     narrow = honest.dtypes["text"].itemsize == 2
     exact = Arithmetic(dict.fromkeys(GOLDEN.dtypes, torch.float32)) if narrow else GOLDEN
     whole = _Trials(outputs, exact, outputs.tokens[wrong])
-    excerpt = _excerpt(outputs, wrong)
-    screen = _Trials(excerpt, exact, outputs.tokens[wrong])
+    # A failing group may begin with tokens that come before the mistake, as in a first chunk.
+    times = (stage.errors / stage.twins[0].median().clamp(min=stage.floor))[wrong.cpu()]
+    clearly = wrong[
+        (times >= times.quantile(0.75).div(2).clamp(max=times.median())).to(wrong.device)
+    ]
+    excerpt = _excerpt(outputs, clearly)
+    screen = _Trials(excerpt, exact, outputs.tokens[clearly])
     if narrow:  # once, and not for every run
         excerpt.dump = replace(excerpt.dump, model=copy_of(dump.model, torch.float32))
     before = float(whole.start.norm(dim=1).median())
