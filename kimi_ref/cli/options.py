@@ -23,6 +23,7 @@ def add_source(parser: argparse.ArgumentParser) -> None:
         help="a checkpoint folder, a Hugging Face repo id, or a preset such as kimi-k3-tiny",
     )
     parser.add_argument("--seed", type=int, default=0, help="of a preset's weights (default 0)")
+    parser.add_argument("--adapter", metavar="DIR", help="a LoRA that PEFT saved, to merge in")
     parser.add_argument(
         "--set",
         action="append",
@@ -88,6 +89,7 @@ def load_model(args: argparse.Namespace, dtype: str = "float64") -> "Kimi":
         seed=args.seed,
         layers=getattr(args, "layers", None),
         only=getattr(args, "only", None),
+        adapter=args.adapter,
         **settings(args),
     )
 

@@ -42,6 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="GLOB",
         help="standard (default), all, or names",
     )
+    parser.add_argument("--gradients", action="store_true", help="trace a training step")
     parser.add_argument("--plant", metavar="MISTAKE", help="make a known mistake, to try the judge")
     parser.add_argument(
         "--context", type=int, default=512, help="of each chunk of a .kld file, in tokens (512)"
@@ -74,16 +75,19 @@ def _write_kl_base(args: argparse.Namespace) -> int:
 def run(args: argparse.Namespace) -> int:
     from kimi_ref.parity.dumps.writer import TraceWriter
     from kimi_ref.parity.mistakes import plant
-    from kimi_ref.parity.run.tracing import stream_trace
+    from kimi_ref.parity.run.tracing import stream_trace, trace
 
     if args.out.suffix.lower() == ".kld":
         return _write_kl_base(args)
     writer = TraceWriter(args.out)  # refuses a suffix before the model is loaded
     model = load_model(args, args.precision)
     inputs, shapes = given_inputs(args, model), {}
+    if args.gradients:  # a training step has no cache
+        inputs = {name: x for name, x in inputs.items() if name != "step_lengths"}
     model = plant(model, args.plant) if args.plant else model
     with writer:
-        for name, value in stream_trace(model, args.taps, **inputs):
+        step = trace(model, args.taps, gradients=True, **inputs).items() if args.gradients else ()
+        for name, value in step or stream_trace(model, args.taps, **inputs):
             writer.add(name, value)
             shapes[name] = list(value.shape)
     given = ", ".join(f"{name} {shapes[name]}" for name in inputs if name in shapes)

@@ -10,13 +10,20 @@ from kimi_ref.errors import InputError
 from kimi_ref.model import Kimi
 from kimi_ref.parity.anchoring.precision import Precision, backend_precision
 from kimi_ref.parity.anchoring.question import contradictions
-from kimi_ref.parity.anchoring.reading import align
-from kimi_ref.parity.arithmetic.declarations import checked_declarations
+from kimi_ref.parity.anchoring.reading import align, with_routes_given
+from kimi_ref.parity.arithmetic.declarations import (
+    DECLARATIONS,
+    REPLAYED_ROUTES,
+    checked_declarations,
+    of_training,
+)
 from kimi_ref.parity.assumptions import Judge, between, failing
 from kimi_ref.parity.dumps import Dump, open_dump
 from kimi_ref.parity.dumps.entry import Entry
 from kimi_ref.parity.dumps.inference import with_inferred_names, with_routes
 from kimi_ref.parity.dumps.inputs import ALIASES, INPUTS, input_names
+from kimi_ref.parity.gradients.judging import with_gradients
+from kimi_ref.parity.gradients.step import Step, holds_gradients, split_step
 from kimi_ref.parity.judging import Manner
 from kimi_ref.parity.kit.probe_dumps import ProbeDump, kit_around
 from kimi_ref.parity.outputs.verdict import outputs_of
@@ -29,7 +36,7 @@ from kimi_ref.parity.run.reloading import unrounded
 from kimi_ref.parity.run.taps import tap_table
 from kimi_ref.parity.run.units import exact_float32
 from kimi_ref.parity.sampling import sampled
-from kimi_ref.weights.loading.loader import origin_of, require_golden
+from kimi_ref.weights.loading.loader import adapter_of, origin_of, require_golden
 from kimi_ref.weights.part import Part
 
 WHOSE_PICTURES = (
@@ -95,7 +102,7 @@ def diff(
     """Judge a backend's dump against the golden model.
 
     Args:
-        dump: a mapping of inputs and taps, a file or folder of them, or one such per rank.
+        dump: a mapping of inputs, taps and any gradients, a file or folder of them, or one such per rank.
             In a kit, a probe's dump takes the inputs that it lacks, and is held to the others.
         precision: the backend's, as "bfloat16" or {"vision": ..., "text": ...}. By default,
             what most of its taps show.
@@ -122,11 +129,13 @@ def diff(
         isinstance(sample, bool) or not isinstance(sample, int) or sample < 1
     ):
         raise InputError(f"sample: expected a positive number of tokens, got {sample!r}")
-    declared, origin = checked_declarations(declare), origin_of(model)
+    stated, origin, adapter = checked_declarations(declare), origin_of(model), adapter_of(model)
+    declared, training = tuple(x for x in stated if x in DECLARATIONS), of_training(stated)
     in_config = origin.weights.declarations() if origin else ()
     model, part = unrounded(model), Part.of(model.config, layers, only)
     part = origin.part if origin and part.whole else part
-    opened = with_inferred_names(open_dump(dump, names, shards), tap_table(model.config))
+    opened, of_step = split_step(open_dump(dump, names, shards))
+    opened = with_inferred_names(opened, tap_table(model.config))
     opened = with_routes(opened, model.config, tap_table(model.config))
     only_inputs = opened.keys() <= INPUTS.keys() | ALIASES.keys()
     in_kit = kit_around(dump)
@@ -139,15 +148,28 @@ def diff(
 
     def judged(dump: Dump) -> tuple[Report, Case]:
         aligned = align(model, dump, part, padded, as_given)
+        if REPLAYED_ROUTES in training:
+            aligned = with_routes_given(aligned)
         aligned = sampled(aligned, sample) if sample else aligned
         manner = Manner(distributed, interactive, partial)
         dtypes, outputs = backend_precision(aligned, precision), list(outputs_of(aligned.whole))
         if shown := not dtypes["text"] and outputs and outputs[-1].shown_precision():
             dtypes = {half: dtype or shown for half, dtype in dtypes.items()}
         judge = Judge(aligned, outputs, dtypes, manner)
-        return judge.report(declared, in_config, diagnose), aligned.whole.case
+        report = judge.report(declared, in_config, diagnose)
+        if trains:
+            step = Step(aligned.whole, of_step, adapter, padded)
+            report = with_gradients(report, step, training, diagnose, partial)
+        others = (name for name in stated if name not in DECLARATIONS)
+        return replace(report, declared=(*report.declared, *others)), aligned.whole.case
 
-    with torch.inference_mode(), exact_float32(model.device), opened.naming_errors():
+    trains = holds_gradients(of_step)
+    with (
+        torch.inference_mode(not trains),
+        torch.no_grad(),
+        exact_float32(model.device),
+        opened.naming_errors(),
+    ):
         if images is not None and only_inputs:
             report = Report(taps=(), precision={}, part="the preprocessing")
         else:

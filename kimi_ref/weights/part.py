@@ -10,7 +10,8 @@ from kimi_ref.limits import check_limit
 
 # What PEFT, torch.compile, DDP, FSDP and recomputation add to a module's names.
 _WRAPPERS = re.compile(
-    r"^(base_model\.model\.|module\.)+|(?<![^.])(base_layer|_orig_mod|_\w+_wrapped_module)\."
+    r"^(base_model\.model\.|module\.)+|"
+    r"(?<![^.])(base_layer|_orig_mod|_\w+_wrapped_module|modules_to_save\.\w+)\."
     r"|\.(_orig_mod|_\w+_wrapped_module)$"
 )
 

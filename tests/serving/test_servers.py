@@ -101,8 +101,12 @@ def test_llamacpp_passes_unless_it_ignores_yarns_betas(release, diagnosis):
 @slow
 def test_llamacpp_reads_our_base_file_and_we_read_its_own():
     command = [program("llama-perplexity"), *gguf("kimi-linear"), "--ctx-size", "128"]
-    ids = [str(n * n % 2039) for n in range(256)]
+    ids = [str(n * n % 1531) for n in range(256)]
     assert main(["run", "checkpoint", "--ids", *ids, "--context", "128", "-o", "ours.kld"]) == 0
     flags = ["--kl-divergence-base", "ours.kld", "--kl-divergence"]
     done = subprocess.run([*command, *flags], capture_output=True, text=True, check=True)
     assert abs(float(re.search(r"Mean +KLD: +(\S+)", done.stdout + done.stderr)[1])) < 1e-4
+    Path("text").write_text(" ".join(f"{n * n:x}" for n in range(200)))
+    flags = ["--file", "text", "--chunks", "4", "--kl-divergence-base", "theirs.kld"]
+    subprocess.run([*command, *flags], capture_output=True, check=True)
+    assert main(["diff", "checkpoint", "theirs.kld", "--precision", "float16"]) == 0

@@ -24,7 +24,7 @@ from kimi_ref.parity.run.reloading import is_edited
 from kimi_ref.parity.run.tracing import save_trace
 from kimi_ref.presets import find_preset
 from kimi_ref.settings import SETTINGS
-from kimi_ref.weights.loading.loader import origin_of
+from kimi_ref.weights.loading.loader import adapter_of, origin_of
 from kimi_ref.weights.loading.seeded import Seeded
 
 FAILURES = "kimi-ref-failures"  # the folder, unless the user names one
@@ -38,13 +38,15 @@ def source_arguments(model: Kimi) -> list[str] | None:
     """The arguments that load this model again, unless it has no name or was edited."""
     if (origin := origin_of(model)) is None or is_edited(model):
         return None
-    weights, preset = origin.weights, find_preset(origin.weights.where)
+    adapter, preset = adapter_of(model), find_preset(origin.weights.where)
+    weights = adapter.base if adapter else origin.weights
     if origin.folder:
         words = [str(origin.folder.absolute())]
     elif preset and preset.config == weights.config and isinstance(weights.source, Seeded):
         words = [weights.where, *([f"--seed={weights.source.seed}"] if weights.source.seed else [])]
     else:
         return None
+    words += [f"--adapter={adapter.folder}"] if adapter else []
     for name, setting in SETTINGS.items():
         if (value := _field(model.config, setting.field)) != _field(weights.config, setting.field):
             words.append(f"--set={name}={str(value).lower()}")

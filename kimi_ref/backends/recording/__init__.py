@@ -12,6 +12,7 @@ from kimi_ref.parity.dumps.engines import chosen_names
 from kimi_ref.parity.dumps.names import NameMap, Names
 from kimi_ref.parity.dumps.recorder import Describer, Recording
 from kimi_ref.parity.dumps.selection import Selection
+from kimi_ref.parity.dumps.watching import innermost
 
 # The name map that applies by default, by the module that defines the model's class.
 DEFAULTS = {
@@ -43,6 +44,7 @@ def record(
     prefix: str = "",
     traffic: Describer | None = None,
     layers: str | Iterable[int] | None = None,
+    gradients: bool = False,
 ) -> Recording:
     """Record a model's inputs and its modules' outputs, until the `with` block ends or `stop()`.
 
@@ -57,15 +59,19 @@ def record(
         traffic: given a call's arguments by name, returns a `Segment` for each of its requests in
             the order of their rows, or None to leave the call out.
         layers: keep only these decoder layers, as "0-2,5" or numbers, and the taps that feed them.
+        gradients: record a training step, whose `backward()` runs inside the block. Each call is
+            then a micro-batch, and the parameters' gradients are read when the block ends.
     """
     if not isinstance(module, nn.Module):
         raise InputError(f"module: expected a torch.nn.Module, got {type(module).__name__}")
-    if vllm.is_vllm_model(module):
+    if gradients and traffic:
+        raise InputError("traffic: describes serving, which has no gradients")
+    if vllm.is_vllm_model(module := innermost(module)):
         names, traffic = names or vllm.names_for(module), traffic or vllm.segments
     if not prefix:
-        names = chosen_names(names, DEFAULTS.get(type(module).__module__))
+        known = (DEFAULTS.get(kind.__module__) for kind in type(module).__mro__)  # FSDP2 subclasses
+        names = chosen_names(names, next(filter(None, known), None))
     globs = [taps] if isinstance(taps, str) else list(taps)
     file = None if path is None else Path(path)
-    return Recording(
-        module, file, Selection(module, globs, NameMap(names), layers), prefix, traffic
-    )
+    selection = Selection(module, globs, NameMap(names), layers)
+    return Recording(module, file, selection, prefix, traffic, gradients)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 from operator import mul
 
@@ -178,3 +178,12 @@ def align(
         read.stored_as(tap)
     graph = Graph(config, {tap.name for tap in taps}, case, part)
     return AlignedDump(model, dump, graph, case, frames, read, incomplete=bool(absent))
+
+
+def with_routes_given(dump: AlignedDump) -> AlignedDump:
+    """A trainer that replays a sampler's routes does not choose them, so they are only followed."""
+    routes = [x for x in dump.graph.in_order if x.kind == "choice" and not x.of_indexer]
+    layers = {tap.unit for tap in dump.graph.judged if tap.is_branch}
+    if absent := [x.name for x in routes if x.unit in layers and x.name not in dump.graph.taps]:
+        raise InputError(f"{absent[0]}: missing, and replayed routes cannot be followed without it")
+    return replace(dump, graph=dump.graph.judging(lambda tap: tap not in routes))

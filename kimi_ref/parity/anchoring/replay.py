@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from kimi_ref.common.op import Op
+from kimi_ref.model import Kimi
 from kimi_ref.parity.anchoring.aligned import AlignedDump, head_positions
 from kimi_ref.parity.anchoring.components import Contributions
 from kimi_ref.parity.arithmetic.rough import RoughArithmetic
@@ -84,7 +85,7 @@ def replay(
     take_apart: bool = False,
 ) -> Replay:
     """Run some units from `state`, or only as far as the tap `until`."""
-    run = _Replayer(dump, arithmetic, overrides or {}, until, Replay(state, until=until))
+    run = Replayer(dump, arithmetic, overrides or {}, until, Replay(state, until=until))
     if run.rough and arithmetic.carried and state.x is not None:
         # That state holds only the plain twin's round-off, which may happen to be small.
         x = run.rough.reround(state.x, times=ROUNDINGS_IN_A_UNIT * arithmetic.carried)
@@ -97,7 +98,7 @@ def replay(
 
 
 @dataclass
-class _Replayer:
+class Replayer:
     dump: AlignedDump
     arithmetic: Arithmetic
     overrides: Overrides
@@ -121,6 +122,7 @@ class _Replayer:
             return State(x, (x,) if stacked else ())
         follow = partial(dump.follow, unit=index, arithmetic=self.arithmetic)  # type: ignore[call-arg]
         model = self.arithmetic.copy(dump.model, unit, follow, self.rough)
+        self._prepare(model, index)
         # Hooks on inputs go in front of those already there, so they are added last to first.
         inputs = [tap for tap in held if tap.kind == "input"]
         for tap in inputs[::-1] + [tap for tap in held if tap.kind not in ("input", "choice")]:
@@ -141,6 +143,9 @@ class _Replayer:
             positions = head_positions(dump.case) if unit.kind == "head" else None
             x, blocks, _ = run_unit(model, dump.case, unit, state, logit_positions=positions)
         return State(x, blocks)
+
+    def _prepare(self, model: Kimi, index: int) -> None:
+        """For a kind of run that edits each unit's copy further."""
 
     def _skip_known_branches(self, layer: Any, path: str, until: Tap) -> None:
         """A branch's result is about to be replaced by the dump's, so don't compute it."""
@@ -167,7 +172,8 @@ class _Replayer:
 
     def _choose(self, tap: Tap, chooser: Any, given: Any, own: Tensor) -> Tensor:
         frame, bias = self.dump.frame(tap), getattr(chooser, "e_score_correction_bias", None)
-        choice = Choice(chooser.choose, vars(given), own, frame.leading[0], bias)
+        arguments = {n: x.detach() if isinstance(x, Tensor) else x for n, x in vars(given).items()}
+        choice = Choice(chooser.choose, arguments, own, frame.leading[0], bias)
         self.result.choices[tap.name] = choice
         if tap.name in self.dump.graph.taps:
             choice.follow(self.dump.value(tap), frame.held)

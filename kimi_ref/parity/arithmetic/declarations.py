@@ -1,5 +1,6 @@
 """Rounding that a backend does on purpose. Once it is declared, the twins do it too."""
 
+import re
 from collections.abc import Callable, Iterable
 from functools import partial
 from typing import NamedTuple
@@ -225,15 +226,42 @@ DECLARATIONS = {
 }
 
 
+# What a trainer does on purpose. These say what it computes, and not how it rounds.
+REPLAYED_ROUTES, MEAN_OF_MEANS = "replayed-routes", "mean-of-micro-batches"
+LOSSES = ("balance-loss", "sequence-balance-loss", "z-loss")  # each as NAME=COEFFICIENT
+
+
+def _both_ways(rounding: Rounding, x: Tensor) -> Tensor:
+    """Rounding has no derivative. Trainers pass the gradient on, and round that too."""
+    if not x.requires_grad:
+        return rounding(x)
+    out = rounding(x.detach()) + (x - x.detach())
+    out.register_hook(lambda g: g if g is None else rounding(g.contiguous()))
+    return out
+
+
 def apply_declaration(name: str, root: nn.Module, dtype: torch.dtype, stretch: float) -> None:
     """Alter a copy of a module that runs in `dtype`, so that it rounds as declared."""
     where, rounding, _ = DECLARATIONS[name]
-    where(root, partial(rounding or partial(_through, dtype), stretch=stretch))
+    where(root, partial(_both_ways, partial(rounding or partial(_through, dtype), stretch=stretch)))
+
+
+def of_training(names: Iterable[str]) -> dict[str, float]:
+    """Those of the names that are no rounding, each with its coefficient."""
+    found = {}
+    for name in (name for name in names if name not in DECLARATIONS):
+        kind, _, coefficient = name.partition("=")
+        if name in (REPLAYED_ROUTES, MEAN_OF_MEANS):
+            found[name] = 1.0
+        elif kind in LOSSES and re.fullmatch(r"(\d+\.?\d*|\.\d+)([eE]-?\d{1,2})?", coefficient):
+            found[kind] = float(coefficient)
+        else:
+            known = [*DECLARATIONS, REPLAYED_ROUTES, MEAN_OF_MEANS, *(f"{x}=0.001" for x in LOSSES)]
+            raise InputError(f"declare: {name!r} is not one of {', '.join(known)}")
+    return found
 
 
 def checked_declarations(declare: str | Iterable[str]) -> tuple[str, ...]:
     names = tuple(dict.fromkeys([declare] if isinstance(declare, str) else declare))
-    for name in names:
-        if name not in DECLARATIONS:
-            raise InputError(f"declare: {name!r} is not one of {', '.join(DECLARATIONS)}")
+    of_training(names)
     return names

@@ -41,6 +41,11 @@ _SPLIT_OVER_RANKS = ("o_proj", "down_proj", "routed_expert_up_proj", "wo", "fc1"
 _INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
+def pieces_of(terms: int, dtype: torch.dtype, over_ranks: bool = False) -> int:
+    """How often a sum of so many terms is rounded on the way."""
+    return terms if dtype.itemsize > 2 else RANKS if over_ranks else KERNEL_PIECES
+
+
 class RoughArithmetic:
     """One honest order of arithmetic for each seed."""
 
@@ -55,7 +60,7 @@ class RoughArithmetic:
         the patches of a flat image, err alike, and their errors add up instead of averaging out.
         """
         keys = torch.randint(-(2**63), 2**63 - 1, (1 + x.shape[-1],), generator=self.generator)
-        bits = x.contiguous().view(_INTEGERS[x.dtype.itemsize]).long()
+        bits = x.detach().contiguous().view(_INTEGERS[x.dtype.itemsize]).long()
         hashed = keys[1:].to(x.device).add(bits, alpha=int(keys[0]) | 1)  # wraps around
         return hashed.to(wide(x.dtype)).mul_(torch.finfo(x.dtype).eps / 2**64)
 
@@ -64,7 +69,14 @@ class RoughArithmetic:
         if not x.is_floating_point():
             return x
         exact = upcast(x)
-        return exact.addcmul(exact, self._noise(x), value=times**0.5).to(x.dtype)
+        out = exact.addcmul(exact, self._noise(x), value=times**0.5).to(x.dtype)
+        return self._in_backward(out, times)
+
+    def _in_backward(self, x: Tensor, times: int) -> Tensor:
+        """x, whose gradient will be rerounded."""
+        if x.requires_grad and torch.is_grad_enabled():
+            (x := x.view_as(x)).register_hook(lambda g: g if g is None else self.reround(g, times))
+        return x
 
     def scatter(self, x: Tensor, exact: Tensor) -> Tensor:
         """The plain twin's x with a rougher error, shaped like its own by row and by channel."""
@@ -83,10 +95,11 @@ class RoughArithmetic:
         signs on the input. A bias is added last, and may cancel most of a far larger sum.
         """
         terms = x.numel() // out.shape[:-1].numel() if out.numel() else 0
-        pieces = terms if out.dtype.itemsize > 2 else RANKS if over_ranks else KERNEL_PIECES
+        pieces = pieces_of(terms, out.dtype, over_ranks)
         signs = torch.randint(2, (x.shape[-1],), generator=self.generator).to(x) * 2 - 1
-        uncancelled = upcast(product(x * signs)).nan_to_num(0, 0, 0)
-        total = out if bias is None else out - bias
+        with torch.no_grad():
+            uncancelled = upcast(product(x * signs)).nan_to_num(0, 0, 0)
+            total = out.detach() if bias is None else out - bias
         # The mean square of a random walk from 0 to the total.
         size = torch.hypot(upcast(total) / 3**0.5, uncancelled / 6**0.5) * (SPACING * pieces**0.5)
         return (out + self._noise(total) * size).to(out.dtype)
@@ -95,6 +108,9 @@ class RoughArithmetic:
         def product(x: Tensor) -> Tensor:
             return call.on(x) - (0 if bias is None else bias)
 
+        if call.first.requires_grad:  # the backward pass sums over the outputs
+            x = self._in_backward(call.first, pieces_of(call.first.shape[-1], call.first.dtype))
+            return self._sum(product, x, call.on(x), over_ranks, bias)
         return self._sum(product, call.first, call(), over_ranks, bias)
 
     def _wide_product(self, x: Tensor, weight: Tensor) -> Tensor:
@@ -121,7 +137,7 @@ class RoughArithmetic:
 
         That error has a bias as well as noise, since small squares are lost in a large sum.
         """
-        squares = upcast(x).square()
+        squares = upcast(x.detach()).square()
         # numpy's running sum is such a loop. torch's adds in float64.
         in_a_loop = torch.from_numpy(squares.cpu().numpy().cumsum(-1)[..., -1:]).to(x.device)
         bias = (squares.double().sum(-1, keepdim=True) / in_a_loop).sqrt().nan_to_num(1, 1) - 1
@@ -135,8 +151,17 @@ class RoughArithmetic:
 
     def _decay(self, bound: float | None, call: Call) -> Tensor:
         """Runtimes' softplus and sigmoid err by roundings of 1, however small their result."""
-        out, gain = call(), bound or call.a_log.exp()[:, None]
+        out, gain = call(), bound or call.a_log.detach().exp()[:, None]
         return (out + self._noise(out) * 4 * gain).clamp(max=0).to(out.dtype)
+
+    def _flash_backward(self, call: Call) -> Tensor:
+        """Fused kernels take each softmax row's correction from the rounded output, so all of the
+        row's keys share that error. `level` has the gradient of the row's log-sum-exp."""
+        out, q, k = call(), call.q, call.k
+        scale = call.arguments.get("scale", q.shape[-1] ** -0.5)
+        level = upcast(q * call(q=q.detach(), k=k.detach(), v=k)).sum(-1, keepdim=True) * scale
+        error = 2 * self._noise(out) * out.detach()
+        return out + ((level - level.detach()) * error).to(out.dtype)
 
     def apply(self, root: nn.Module, dtype: torch.dtype) -> None:
         """Edit a copy of a module."""
@@ -161,13 +186,15 @@ class RoughArithmetic:
                 intercept(module, lambda call: self._norm(call.first, call()))
         for router in find(Router):
             replace_logits(router, self._wide_product)
-        position = partial(self._position, dtype)
+        position, trains = partial(self._position, dtype), torch.is_grad_enabled()
+        for attention in (*find(MLA), *find(Block)) if trains else ():
+            intercept(attention.core, self._flash_backward)
         for block in find(Block):
             change_arguments(block.rope, position=position)
         for kda in find(KDA):
             intercept(kda.decay, partial(self._decay, kda.config.gate_lower_bound))
             # One twin in four is a recurrent kernel, which rounds its state at every token.
-            size = 1 if self.seed % 4 == 1 else KERNEL_CHUNK
+            size = 1 if self.seed % 4 == 1 and not trains else KERNEL_CHUNK
             kda.core.fn = partial(rough_kda, chunk_size=size, reround=self.reround)
         for mla in find(MLA):
             mla.config = replace(mla.config, absorbed=self.seed % 2 == 1)

@@ -25,6 +25,7 @@ def _decayed_scores(q: Tensor, k: Tensor, g: Tensor) -> tuple[Tensor, ...]:
     for first in range(0, count, step):
         i, j = slice(first, first + step), slice(first + step)
         decays = (g[:, :, i, None] - g[:, :, None, j]).clamp_(-60, 0).exp_()
+        decays = decays.clone() if decays.requires_grad else decays  # autograd reads it again
         scores[:, :, i, j] = decays.mul_(k[:, :, None, j]) @ q_and_k[:, :, i]
     return scores.unbind(-1)
 

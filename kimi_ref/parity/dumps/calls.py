@@ -12,6 +12,7 @@ from kimi_ref.errors import InputError
 from kimi_ref.parity.dumps.entry import SetAside
 from kimi_ref.parity.dumps.inputs import ALIASES, INPUTS, PACKING
 from kimi_ref.parity.dumps.packing import numbered_mask
+from kimi_ref.parity.dumps.training import LABELS, LOSS
 from kimi_ref.parity.dumps.values import split_output
 
 SYNONYMS = {"positions": "position_ids", "input_embeds": "inputs_embeds"}
@@ -37,7 +38,9 @@ def _tensors(name: str, value: Any) -> Iterator[tuple[str, Tensor]]:
         value = torch.tensor([[int(n) for n in grid] for grid in value])
     for tap, pieces in split_output(name, value):
         if all(isinstance(piece, Tensor) for piece in pieces):
-            yield tap, pieces[0] if len(pieces) == 1 else torch.cat(pieces)
+            if len(pieces) > 1:
+                vars(joined := torch.cat(pieces))["pieces"] = len(pieces)
+            yield tap, joined if len(pieces) > 1 else pieces[0]
 
 
 def media_inputs(given: Mapping[str, Any]) -> Iterator[tuple[str, Tensor]]:
@@ -72,6 +75,12 @@ def model_inputs(given: Mapping[str, Any], set_aside: SetAside) -> Iterator[tupl
                 continue
             name = "input_ids"  # whatever the model calls them
         yield from _tensors(name, value)
+
+
+def labels_and_loss(given: Mapping[str, Any], output: Any) -> Iterator[tuple[str, Tensor]]:
+    found = {name: given.get(name) for name in LABELS}
+    found[LOSS] = output.get(LOSS) if isinstance(output, Mapping) else getattr(output, LOSS, None)
+    return ((name, x) for name, x in found.items() if isinstance(x, Tensor))
 
 
 def _sequences(cache: Any) -> Tensor | None:

@@ -12,10 +12,12 @@ from kimi_ref.parity.dumps.engines import chosen_names
 from kimi_ref.parity.dumps.entry import Entries
 from kimi_ref.parity.dumps.inputs import input_names
 from kimi_ref.parity.dumps.metadata import AUTOCAST, Notes
+from kimi_ref.parity.dumps.micro_batches import are_data_parallel, join_data_parallel
 from kimi_ref.parity.dumps.names import NameMap, Names
 from kimi_ref.parity.dumps.shards import Shards, merge_ranks
 from kimi_ref.parity.dumps.sources import Saved, read_source
 from kimi_ref.parity.dumps.steps import join_passes
+from kimi_ref.parity.dumps.training import LOSS
 
 
 class MalformedTensor(InputError):
@@ -140,6 +142,9 @@ def open_dump(
             for one in saved
             for passes in one.ranks
         ]
+        wholes = [passes[0] for passes in ranks if len(passes) == 1]
+        if wholes[1:] and shards in (None, {}, {LOSS: "sum"}) and are_data_parallel(wholes):
+            return Dump(where, join_data_parallel(wholes, summed=bool(shards)), notes)
         passes = merge_ranks(ranks, shards)
         first = saved[0]
         entries = join_passes(passes, notes, first.segments) if first.in_passes else passes[0]

@@ -15,6 +15,7 @@ from kimi_ref.parity.dumps.engines import ENGINES
 from kimi_ref.parity.dumps.entry import Entries, Entry, SetAside, put, summed
 from kimi_ref.parity.dumps.inputs import ALIASES, INPUTS
 from kimi_ref.parity.dumps.metadata import VERSION_KEY, check_version
+from kimi_ref.parity.dumps.training import GRAD, NO_GRAD, is_of_training, split_suffix
 from kimi_ref.weights.safetensors_io import DTYPE_NAMES
 
 Names = str | os.PathLike[str] | Mapping[str, Any]
@@ -137,9 +138,23 @@ class NameMap:
         match = self._match(name)
         return bool(match and match[0].tap is not None and not match[0].term.endswith("*"))
 
+    def _follow(self, name: str, entries: Entries, renamed: Entries) -> None:
+        """A tap's gradient is renamed with it. A parameter's is left for the loader's dialects."""
+        (base, suffix), entry = split_suffix(name), entries[name]
+        match = self._match(base) if base in entries and not is_of_training(base) else None
+        if match is None:
+            put(renamed, name, _decoded(entry, base) if suffix == GRAD else entry)
+        elif (rule := match[0]).tap is not None and not rule.terms[1:]:
+            entry = _decoded(entry, tap := _fill(rule.tap, match[1]))
+            laid_out = rule.layout and suffix != NO_GRAD
+            put(renamed, tap + suffix, _laid_out(entry, str(rule.layout)) if laid_out else entry)
+
     def apply(self, entries: Entries, set_aside: SetAside) -> Entries:
         renamed: Entries = {}
         for name, entry in entries.items():
+            if is_of_training(name):
+                self._follow(name, entries, renamed)
+                continue
             if not (match := self._match(name)):
                 put(renamed, name, _decoded(entry, name))
                 continue

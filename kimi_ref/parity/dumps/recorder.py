@@ -18,9 +18,11 @@ from torch import Tensor, nn
 
 from kimi_ref.errors import InputError
 from kimi_ref.files import staged
+from kimi_ref.parity.dumps.backward_log import BackwardLog, Respelling, in_backward
 from kimi_ref.parity.dumps.calls import (
     CacheLog,
     arguments,
+    labels_and_loss,
     media_inputs,
     model_inputs,
     outputs,
@@ -28,6 +30,7 @@ from kimi_ref.parity.dumps.calls import (
 from kimi_ref.parity.dumps.dump import Dump, open_dump
 from kimi_ref.parity.dumps.entry import Entries, Entry, SetAside, is_media, join_calls
 from kimi_ref.parity.dumps.metadata import AUTOCAST, UNFINISHED, Notes
+from kimi_ref.parity.dumps.micro_batches import join_micro_batches
 from kimi_ref.parity.dumps.names import BY_THE_MAP
 from kimi_ref.parity.dumps.selection import NAMED_SETS, Selection
 from kimi_ref.parity.dumps.steps import join_passes
@@ -51,6 +54,8 @@ class Recording(Dump):
         selection: Selection,
         prefix: str,
         traffic: Describer | None = None,
+        gradients: bool = False,
+        respell: Respelling | None = None,
     ) -> None:
         self.where, self._path = str(path or "recording"), path
         self._selection, self._names, self._prefix = selection, selection.names, prefix
@@ -67,12 +72,15 @@ class Recording(Dump):
         self._crash: str | None = None  # the exception that cut the run short
         self._joined: Dump | None = None
         self._spool: Spool | None = None
+        self._hooks, self._parameters = ExitStack(), dict[str, Entry]()
+        self._backward = (
+            BackwardLog(module, self._copy, self._hooks, respell) if gradients else None
+        )
         if path:
             self._writer, self._spool = TraceWriter(path), Spool(path)
             if path.is_file():
                 with staged(path) as mark:
                     mark.write_text(f"{UNFINISHED}\n")
-        self._hooks = ExitStack()
         self._hooks.enter_context(watch_submodules(module, prefix, self._before, self._after))
         self._hooks.enter_context(wrap_forward(module, self._run_root))
 
@@ -106,11 +114,14 @@ class Recording(Dump):
         return self._joined
 
     def _join(self) -> Dump:
-        passes = [dict(calls) for calls in self._passes]
+        passes = list(map(self._backward.with_gradients if self._backward else dict, self._passes))
         notes = Notes(aside := dict(self._dropped), declared=dict(self._declared))
         if not any("pixel_values" in calls for calls in passes):
             passes[0] = self._tower_inputs | passes[0]
         renamed = [self._names.apply(join_calls(calls, aside), aside) for calls in passes]
+        if self._backward:  # each pass is a micro-batch
+            joined = join_micro_batches([join_passes([x], notes) for x in renamed])
+            return Dump(self.where, joined | self._parameters, notes)
         joined = join_passes(renamed, notes, self._segments or None, self._caches.lengths)
         return Dump(self.where, joined, notes)
 
@@ -119,7 +130,9 @@ class Recording(Dump):
         if self._path and not self._spool:
             raise InputError(f"{self._path}: is already written; add {name} before stopping")
         if not self._left_out:
-            self._passes[-1][name] = [self._copy(name, as_entry(name, value).read())]
+            self._passes[-1].pop(name, None)
+            read = as_entry(name, value).read()
+            self._keep([(name, value if getattr(value, "requires_grad", False) else read)])
 
     def stop(self) -> None:
         """Remove the hooks, and write the file if there is to be one."""
@@ -131,6 +144,9 @@ class Recording(Dump):
         for glob in set(self._selection.globs) - NAMED_SETS:
             if not any(fnmatchcase(name, glob) for name in seen):
                 raise InputError(f"taps: {glob!r} matches no module that ran")
+        if self._backward and not self._parameters:
+            self._parameters = self._backward.parameters(self._prefix, self._selection.has_weight)
+            self._joined = None
         if self._spool:
             self._writer.write(self)
             self._spool.close()
@@ -158,9 +174,16 @@ class Recording(Dump):
 
     def _keep(self, found: Iterable[tuple[str, Tensor]], calls: Any = None) -> None:
         for name, value in found:
-            if self._left_out and not is_media(name):  # a tower runs before its pass does
+            if self._left_out and (self._backward or not is_media(name)):  # a tower runs earlier
                 continue
-            (self._passes[-1] if calls is None else calls)[name].append(self._copy(name, value))
+            if in_backward():
+                if self._backward:
+                    self._backward.recomputed(name, value, self._passes)
+                continue
+            entry = self._copy(name, value)
+            (self._passes[-1] if calls is None else calls)[name].append(entry)
+            if self._backward:
+                self._backward.watch(name, value, entry)
 
     def _before(self, paths: list[str], module: nn.Module, args: Any, kwargs: Any) -> None:
         if not self._left_out and torch._C._is_any_autocast_enabled():
@@ -180,7 +203,16 @@ class Recording(Dump):
 
     def _run_root(self, forward: Any, *args: Any, **kwargs: Any) -> Any:
         given = arguments(forward, args, kwargs)
-        if self._traffic is None:
+        if in_backward():
+            return forward(*args, **kwargs)
+        if self._backward:  # a pass without a graph, as of a reference model, is not of the step
+            self._left_out = not torch.is_grad_enabled()
+            if self._left_out:
+                try:
+                    return forward(*args, **kwargs)
+                finally:
+                    self._left_out = False
+        elif self._traffic is None:
             self._caches.before(given)
         elif segments := self._traffic(given):
             # An engine goes on to overwrite the lists that these come from.
@@ -204,6 +236,8 @@ class Recording(Dump):
             self._crash = type(error).__name__
             raise
         self._caches.after(output)
+        if self._backward:
+            self._keep(labels_and_loss(given, output))
         name = self._prefix or ("logits" if has_tokens else "output")
         for n, x in outputs(name, output, logits_as="logits"):
             if n == "logits" and x is self._final_norm:  # a decoder that has no head

@@ -61,7 +61,8 @@ def _ids(value: Any) -> list[int] | None:
 def _prompt(request: Json, key: str, returned: Any) -> list[int]:
     """The server's own account of the ids must agree with what it was sent."""
     sent, returned = _ids(request.get(key)), _ids(returned)
-    if sent and returned and sent != returned:
+    # SGLang reports the vocabulary's last id as 0, since it takes it for a picture's hash.
+    if sent and returned and returned not in (sent, [x * (x != max(sent)) for x in sent]):
         raise InputError(
             f"the server ran other ids than it was sent: {returned[:6]}... ({len(returned)}) for "
             f"{sent[:6]}... ({len(sent)})"

@@ -52,6 +52,10 @@ class Selection:
             return False
         return int(match[1]) in self.layers or (int(match[1]) in self._feeding and not match[2])
 
+    def has_weight(self, name: str) -> bool:
+        match = None if is_media(name) else _IN_LAYER.search(name)
+        return self.layers is None or bool(match and int(match[1]) in self.layers)
+
     def _matches(self, glob: str, name: str) -> bool:
         if glob in ("standard", "all") and self.names.asks_for(name):
             return True

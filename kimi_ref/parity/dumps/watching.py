@@ -10,8 +10,21 @@ from typing import Any
 from torch import nn
 
 from kimi_ref.common.op import Op
+from kimi_ref.weights.part import unwrapped
 
-_ONE_EXPERT = re.compile(r"(^|\.)experts\.\d+")  # sees only its own tokens
+# One expert sees only its own tokens. Of a wrapper and what it wraps, the wrapper gives the result.
+_UNWATCHED = re.compile(
+    r"(^|\.)(experts\.\d+|lora_|original_module)"
+    r"|\.(base_layer|_orig_mod|_\w+_wrapped_module|modules_to_save(\.\w+)?)$"
+)
+
+
+def innermost(model: nn.Module) -> nn.Module:
+    """The model inside whatever PEFT, DDP, FSDP or torch.compile have wrapped around all of it."""
+    for path, module in model.named_modules():
+        if path and not unwrapped(f"{path}.") and next(module.children(), None) is not None:
+            return innermost(module)
+    return model
 
 
 @contextmanager
@@ -24,8 +37,8 @@ def watch_submodules(
     """
     aliases: dict[nn.Module, list[str]] = defaultdict(list)
     for path, module in root.named_modules(prefix=prefix, remove_duplicate=False):
-        if not (module is root or isinstance(module, Op | nn.Identity) or _ONE_EXPERT.search(path)):
-            aliases[module].append(path)
+        if not (module is root or isinstance(module, Op | nn.Identity) or _UNWATCHED.search(path)):
+            aliases[module].append(unwrapped(path))
     with ExitStack() as hooks:
         for module, paths in aliases.items():
             hook = module.register_forward_pre_hook(partial(before, paths), with_kwargs=True)

@@ -62,9 +62,11 @@ class Stage:
         dtype: torch.dtype,
         tail: float,
         components: Sequence[Components] = (),
+        floor: float = 1e-300,
     ) -> "Stage":
-        """theirs, golden and each twin [R, W]; `held` [R] marks the real rows that the dump has."""
-        norms = torch.linalg.vector_norm(golden, dim=1, keepdim=True).clamp(min=1e-300)
+        """theirs, golden and each twin [R, W]; `held` [R] marks the real rows that the dump has.
+        A row whose norm is under `floor` is measured against that."""
+        norms = torch.linalg.vector_norm(golden, dim=1, keepdim=True).clamp(min=floor)
         # Errors are found in float64, but are then small numbers that need few digits.
         narrow = torch.float64 if dtype == torch.float64 else torch.float32
 

@@ -4,6 +4,7 @@ from kimi_ref.errors import InputError
 from kimi_ref.model import Kimi
 from kimi_ref.parity.mistakes import (  # noqa: F401  (importing them fills the catalogue)
     attention,
+    backward,
     gating,
     indexer,
     kda,
@@ -18,11 +19,11 @@ from kimi_ref.parity.mistakes import (  # noqa: F401  (importing them fills the 
     tower,
     traffic,
 )
-from kimi_ref.parity.mistakes.catalogue import MISTAKES, Mistake
+from kimi_ref.parity.mistakes.catalogue import BACKWARD_MISTAKES, MISTAKES, Mistake
 from kimi_ref.parity.run.copies import independent_copy
 from kimi_ref.weights.loading.loader import require_golden
 
-__all__ = ["MISTAKES", "Mistake", "plant"]
+__all__ = ["BACKWARD_MISTAKES", "MISTAKES", "Mistake", "plant"]
 
 
 def plant(model: Kimi, name: str, at: str = "", value: float | None = None) -> Kimi:
@@ -33,9 +34,8 @@ def plant(model: Kimi, name: str, at: str = "", value: float | None = None) -> K
         value: the wrong constant, for a mistake that has one.
     """
     require_golden(model)
-    if name not in MISTAKES:
+    if not (mistake := (MISTAKES | BACKWARD_MISTAKES).get(name)):
         raise InputError(f"{name}: no such mistake; see kimi_ref.parity.mistakes.MISTAKES")
-    mistake = MISTAKES[name]
     faulty = independent_copy(model)
     sites = mistake.sites(faulty, "", model.config)
     sites = [site for site in sites if not at or f"{site.path}.".startswith(f"{at}.")]

@@ -79,6 +79,7 @@ class Mistake:
 
 
 MISTAKES: dict[str, Mistake] = {}
+BACKWARD_MISTAKES: dict[str, Mistake] = {}  # these leave the forward pass exact
 
 
 def mistake(
@@ -90,6 +91,7 @@ def mistake(
     needs: Need | None = None,
     constant: Constant | None = None,
     causal: bool = True,
+    table: dict[str, Mistake] = MISTAKES,
 ) -> Callable[[Callable[..., None]], Callable[..., None]]:
     """Enter a function that alters a site, under the function's own name with hyphens.
 
@@ -104,7 +106,7 @@ def mistake(
 
     def enter(apply: Callable[..., None]) -> Callable[..., None]:
         name = apply.__name__.replace("_", "-")
-        MISTAKES[name] = Mistake(
+        table[name] = Mistake(
             name=name,
             fix=fix,
             kind=kind,

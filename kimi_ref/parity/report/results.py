@@ -112,6 +112,7 @@ class Findings:
     probe: str | None = None  # the kit's probe whose inputs the dump was held to
     exercised: tuple[str, ...] = ()  # mechanisms that these inputs reached
     idle: tuple[str, ...] = ()  # and those that they did not, each with what it lacked
+    frozen: tuple[str, ...] = ()  # parameters that a training step does not train
     unrecognised: dict[str, list[str]] = field(default_factory=dict)  # name -> nearest taps
     set_aside: dict[str, str] = field(default_factory=dict)  # name -> why it was left out
     weights: tuple[dict[str, Any], ...] = ()  # name, distance, suspect and note of each tensor
@@ -160,9 +161,11 @@ class Findings:
         weakest: in any row, and in a typical one of everything else. Round-off may hide one
         budget's worth of a fault, so this is two."""
         found: dict[str, float] = {}
-        for measure in (m for tap in self.taps if tap.status == "pass" for m in tap.tests):
+        for tap, measure in ((x, m) for x in self.taps if x.status == "pass" for m in x.tests):
             budgets = {measure.test: measure.usual_budget}
-            if measure.test == "row":
+            if tap.tap.endswith(".grad"):
+                budgets = {f"gradient's {measure.test}": measure.usual_budget}
+            elif measure.test == "row":
                 budgets = {"row": measure.widest_budget, "typical row": measure.usual_budget}
             for test, budget in budgets.items():
                 found[test] = max(found.get(test, 0), 2 * budget)

@@ -21,6 +21,8 @@ SEEN = {
     "expert gain": "a typical expert",
     "softmax scale gain": "the softmax scale",
     "head's decay gain": "a typical KDA head's decay",
+    "gradient's whole tap gain": "a gradient's gain",
+    "gradient's expert gain": "a typical expert's gradient",
 }
 
 
@@ -177,6 +179,8 @@ def _findings(report: Findings) -> Iterator[tuple[str, str]]:
     precision = ", ".join(f"{half} {name}" for half, name in report.precision.items())
     if precision:
         yield "Precision", ", ".join([precision, *report.declared])
+    if report.frozen:
+        yield "Frozen", f"{len(report.frozen):,} parameters: {_joined(report.frozen)}"
     if report.flips:
         yield "Flips", f"{report.flips} choices differ within round-off, and were followed"
     if report.idle:

@@ -74,7 +74,7 @@ class Graph:
             stream = f"{unit.paths[0]}.input"
         return (stream, *blocks) if all(map(self._gives, (stream, *blocks))) else None
 
-    def _opens_a_span(self, index: int) -> bool:
+    def opens_a_span(self, index: int) -> bool:
         if not (start := self.start(index)):
             return start is not None
         # A unit's own input is judged against the unit before, unless that is outside the part.
@@ -85,7 +85,7 @@ class Graph:
     def spans(self) -> list[range]:
         """The runs of units that can be judged without running what precedes them."""
         judged = {tap.unit for tap in self.judged}
-        starts = list(filter(self._opens_a_span, range(max(judged, default=-1) + 1)))
+        starts = list(filter(self.opens_a_span, range(max(judged, default=-1) + 1)))
         return [
             range(start, max(inside) + 1)
             for start, stop in zip(starts, [*starts[1:], len(self.units)], strict=False)

@@ -125,8 +125,8 @@ def run_unit(
     state, vision = state.map(lambda x: x.to(model.like)), unit.half == "vision"
     given = {name: case.inputs[name] for name in _PLANNED if name in case.inputs}
     in_tower = vision or (unit.kind == "embedding" and case.prompt is not None)
-    # A path that ends in "." has its module copied, and nothing below it.
-    paths = [f"{model.text_prefix}model.layers.", "vision_tower.encoder.blocks."]
+    # No child has that name, so only the modules down to the two lists are copied.
+    paths = [f"{model.text_prefix}model.layers.none", "vision_tower.encoder.blocks.none"]
     model = copy_of(model, None, paths[vision : 1 + in_tower])
     layout = layout or case.rows
     vars(model)["plan"] = partial(_planned, given, (layout, case.prompt))

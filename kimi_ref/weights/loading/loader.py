@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from kimi_ref.model import Kimi
 from kimi_ref.presets import Preset, find_preset
 from kimi_ref.progress import progress
 from kimi_ref.settings import apply_settings
+from kimi_ref.weights.loading.adapter import Adapter, adapted
 from kimi_ref.weights.loading.folder import Folder
 from kimi_ref.weights.loading.on_demand import (
     attach_on_demand,
@@ -43,6 +44,11 @@ class Origin:
 
 def origin_of(model: nn.Module) -> Origin | None:
     return model.__dict__.get("origin")
+
+
+def adapter_of(model: nn.Module) -> Adapter | None:
+    source = origin.weights.source if (origin := origin_of(model)) else None
+    return source if isinstance(source, Adapter) else None
 
 
 def require_golden(model: object) -> None:
@@ -124,6 +130,7 @@ def load(
     on_demand: bool | None = None,
     layers: str | Iterable[int] | None = None,
     only: str | None = None,
+    adapter: str | os.PathLike[str] | None = None,
     **settings: Any,
 ) -> Kimi:
     """Build the golden model.
@@ -135,7 +142,10 @@ def load(
             Such weights are not among `parameters()`, and refuse edits in place.
         layers, only: need the shards of only these decoder layers ("0-3,7"), or of only
             "vision" or "text". `trace` and `diff` then keep to that part.
+        adapter: a folder that PEFT saved. Its LoRA is merged into the weights, unrounded.
         settings: overrides such as `latent_eps=1e-5`; see `kimi_ref.settings.SETTINGS`.
     """
     origin = open_source(source, seed, layers, only)
+    if adapter is not None:
+        origin = replace(origin, weights=adapted(origin.weights, adapter))
     return build(origin, apply_settings(origin.weights.config, settings), dtype, device, on_demand)

@@ -7,12 +7,14 @@ not fit in memory. But most products of a second run have the inputs that they h
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from kimi_ref.common.precision import upcast
+from kimi_ref.weights.formats import decode_plain
 from kimi_ref.weights.loading.store import Weights
 from kimi_ref.weights.names import weight_shape
 
@@ -108,8 +110,31 @@ class Reuse:
 _ACTIVE: ContextVar[Reuse | None] = ContextVar("reuse", default=None)
 
 
+class _Streamed(torch.autograd.Function):
+    """Decodes the matrix again for the backward pass, where autograd would have kept it."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, matrix: Matrix) -> Tensor:
+        ctx.matrix = matrix
+        return _multiply(x, matrix.weights.blocks(matrix.name, matrix.dtype), None)
+
+    @staticmethod
+    def backward(ctx: Any, g: Tensor) -> tuple[Tensor, None]:
+        (weights, name, dtype), row = ctx.matrix, 0
+        rows = upcast(g).reshape(-1, g.shape[-1])
+        total = rows.new_zeros(len(rows), weight_shape(name, weights.config)[1])
+        for block in weights.blocks(name, dtype):
+            total.addmm_(
+                rows[:, row : row + len(block)], decode_plain(block, rows.dtype).to(g.device)
+            )
+            row += len(block)
+        return total.view(*g.shape[:-1], -1).to(g.dtype), None
+
+
 def streamed_product(matrix: Matrix, x: Tensor, bias: Tensor | None) -> Tensor:
     """x W^T + bias, with W decoded a block at a time."""
+    if x.requires_grad and torch.is_grad_enabled():
+        return _Streamed.apply(x, matrix) + (0 if bias is None else bias)
     if reuse := _ACTIVE.get():
         return reuse.product(matrix, x, bias)
     return _multiply(x, matrix.weights.blocks(matrix.name, matrix.dtype), bias)

@@ -1,0 +1,246 @@
+"""The verdict on one gradient: the tests of a stage, on each of its views."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from kimi_ref.parity.anchoring.components import components_of
+from kimi_ref.parity.anchoring.verdicts import HOPELESS, VAGUE_BRANCH
+from kimi_ref.parity.arithmetic.rough import SPACING, pieces_of
+from kimi_ref.parity.diagnosis.structure import listed, only_in, wrong_gains
+from kimi_ref.parity.dumps.training import GRAD, NO_GRAD
+from kimi_ref.parity.gradients.backward import Gradients
+from kimi_ref.parity.gradients.sketches import Views, pool_size
+from kimi_ref.parity.gradients.spans import Span
+from kimi_ref.parity.judge.noise import tail_for
+from kimi_ref.parity.judge.stage import HUGE, Components, Stage
+from kimi_ref.parity.judge.value_tests import row_shares, run_tests
+from kimi_ref.parity.report.results import Measure, Status, TapResult
+from kimi_ref.text.kda import KDA
+from kimi_ref.text.mla import MLA
+
+# A gradient's rows differ in size by any factor, and many are zero. One that is smaller than this
+# share of the usual is measured against that.
+SMALL_ROW = 0.25
+_BY_HEAD = ("q_", "k_", "v_", "kv_b_", "f_b_", "g_proj", "g_b_", "b_proj", "A_log", "dt_bias")
+
+
+def _grouping(kind: str, owner: Tensor) -> Components:
+    name = "the whole gradient".format if kind == "whole tap" else f"{kind} {{}}".format
+    return Components(kind, name, int(owner.max()) + 1, slice(None), owner)
+
+
+@dataclass
+class Subject:
+    """A tap's gradient or a parameter's."""
+
+    span: Span
+    name: str  # of the tap or the parameter
+
+    def __post_init__(self) -> None:
+        self.step, self.tap = self.span.step, self.span.step.dump.graph.taps.get(self.name)
+        self.members = [] if self.tap else self.step.members(self.name)
+        states = [self.step.tap_state(self.tap)] if self.tap else map(self.step.state, self.members)
+        self.states = list(states)
+        self.dtype = self.span.honest.dtypes[self.step.dump.graph.units[self.span.units[0]].half]
+
+    @property
+    def spelling(self) -> str:
+        own = self.step.dump.source.spelling(self.name) + GRAD if self.tap else None
+        return own or self.step.spelling(self.name)
+
+    @cached_property
+    def theirs(self) -> Views:
+        return (
+            (self.step.beside(self.tap, GRAD).double(),)
+            if self.tap
+            else self.step.sketch(self.name)
+        )
+
+    @cached_property
+    def golden(self) -> Views:
+        return self.span.golden.views(self.name)
+
+    def _held(self, rows: int) -> Tensor:
+        if self.tap:
+            return self.step.dump.frame(self.tap).held
+        each = torch.tensor([state in (GRAD, NO_GRAD) for state in self.states])
+        return each.repeat_interleave(rows // len(each)).to(self.golden[0].device)
+
+    def _heads(self, view: int) -> int:
+        """How many heads lie side by side along a view, if any do."""
+        path, _, rest = self.name.partition(".self_attn.")
+        owner = self.step.dump.model.get_submodule(f"{path}.self_attn") if rest else None
+        by_head = rest == "o_proj.weight" if view else rest.startswith(_BY_HEAD)
+        return (
+            owner.config.heads * (by_head and "q_a_" not in rest)
+            if isinstance(owner, KDA | MLA)
+            else 0
+        )
+
+    def _components(self, view: int) -> Iterator[Components]:
+        (rows, width), device = self.golden[view].shape, self.golden[view].device
+        if self.tap:
+            yield from components_of(self.step.dump, self.tap, width, None)
+            return
+        numbers, heads = torch.arange(rows, device=device)[:, None], self._heads(view)
+        yield _grouping("whole tap", 0 * numbers)
+        if len(self.members) > 1:
+            yield _grouping("expert", numbers // (rows // len(self.members)))
+        elif heads > 1 and rows == 1:
+            yield _grouping("head", torch.arange(heads, device=device)[None])
+        elif heads > 1 and rows % heads == 0:
+            yield _grouping("head", numbers // (rows // heads))
+
+    def _roundings(self, rough: int) -> int:
+        """Of a parameter's gradient as it is added up and stored, which a sketch leaves out."""
+        if self.tap or not rough:
+            return 1
+        ids = self.step.dump.case.inputs.get("input_ids")
+        looked_up = ids is not None and self.name.endswith("embed_tokens.weight")
+        tokens = max(len(frame.real) for frame in self.step.dump.frames.values())
+        repeats = int(ids.unique(return_counts=True)[1].max()) if looked_up else 0  # type: ignore[union-attr]
+        return pieces_of(tokens, self.dtype) + self.step.micro_batches + repeats
+
+    def _stage(self, view: int, twins: Sequence[Tensor], rough: int) -> Stage:
+        golden, held = self.golden[view], self._held(len(self.golden[view]))
+        norms, eps = golden.norm(dim=1, keepdim=True), torch.finfo(self.dtype).eps
+        noise = max(
+            float((twin - golden)[held].norm(dim=1).nan_to_num(0, 0).median()) for twin in twins
+        )
+        nonzero = held & (norms[:, 0] > 0)
+        usual = float(norms[nonzero].median()) if nonzero.any() else 0.0
+        floor = max(SMALL_ROW * usual, noise, 1e-150)
+        size = (
+            (golden.square() + norms.square() / golden.shape[1]).sqrt()
+            * (self.tap is None)
+            / 2**0.5
+        )
+        size = size + floor / golden.shape[1] ** 0.5
+        size *= eps * SPACING * (self._roundings(rough) / 12) ** 0.5
+        generator = torch.Generator().manual_seed(rough)
+        draws = (torch.randn(golden.shape, generator=generator).to(golden) for _ in twins)
+        stage = Stage.of(
+            self.theirs[view],
+            golden,
+            [twin + size * draw for twin, draw in zip(twins, draws, strict=True)],
+            real=held,
+            held=held,
+            dtype=self.dtype,
+            tail=tail_for(3 * sum(golden.shape) * len(self.step.entries)),
+            components=list(self._components(view)),
+            floor=floor,
+        )
+        return replace(stage, pooled=nonzero)
+
+    def stages(self, rough: int) -> list[Stage]:
+        each = zip(*(twin.views(self.name) for twin in self.span.twins(rough)), strict=True)
+        return [self._stage(view, twins, rough) for view, twins in enumerate(each)]
+
+    def unit_of(self, view: int) -> str:
+        count = self.step.shapes[self.name][-2:][view] if len(self.golden) > 1 else 1
+        pooled = pool_size(count, len(self.members)) > 1 or len(self.members) > 1
+        return "group of " * pooled + ("row", "column")[view] + "s" * pooled
+
+
+def _worst_of_each(stages: Sequence[Stage]) -> tuple[Measure, ...]:
+    measures = sorted((x for stage in stages for x in run_tests(stage)), key=lambda x: x.share)
+    return tuple({measure.test: measure for measure in measures}.values())
+
+
+@dataclass(frozen=True)
+class Judgement:
+    subject: Subject
+    result: TapResult
+    stages: Sequence[Stage] = ()
+    missing: bool = False  # it should have arrived, and did not
+
+    @property
+    def size(self) -> float:
+        worst = max((float(x.row_errors.max()) for x in self.stages), default=1.0)
+        return worst if worst < HUGE else torch.inf
+
+    def fits(self, run: Gradients) -> bool:
+        """Whether the dump would pass, if this run were the golden one."""
+        views = run.views(self.subject.name)
+        if self.missing:
+            return not any(view.any() for view in views)
+        stages = [stage.against(view) for stage, view in zip(self.stages, views, strict=False)]
+        # A mistake that adds to a gradient adds to its round-off.
+        norms = [sum(float(x.norm()) for x in own) for own in (views, self.subject.golden)]
+        room = max(1.0, norms[0] / max(norms[1], 1e-150)) * (
+            1.5 if self.result.status == "fail" else 1
+        )
+        left = max((measure.share for measure in _worst_of_each(stages)), default=0.0)
+        return left <= room and (self.result.status != "fail" or left < self.result.budget_used / 2)
+
+    def pattern(self) -> Iterator[str]:
+        subject = self.subject
+        if self.missing:
+            what = (
+                "something that is trained comes before it" if subject.tap else "it is not frozen"
+            )
+            yield f"no gradient arrived, though {what}"
+            return
+        if not all(view.isfinite().all() for view in subject.theirs):
+            yield "holds NaN or infinity"
+            return
+        shares = [row_shares(stage) for stage in self.stages]
+        # The view in which the fewest rows are wrong says most.
+        view = min(range(len(shares)), key=lambda n: float((shares[n] > 1).double().mean()) or 2)
+        stage, wrong = self.stages[view], shares[view] > 1
+        gains = list(wrong_gains(stage))
+        yield from gains
+        rows = wrong.nonzero()[:, 0]
+        if gains or not 0 < len(rows) < 0.9 * int(stage.pooled.sum()):
+            return
+        for parts in (
+            x for x in stage.components if x.kind in ("head", "expert", "request", "item")
+        ):
+            if len(numbers := parts.owner[rows].unique().tolist()) < parts.count:
+                yield only_in(parts, numbers)
+                return
+        frame = subject.tap and subject.step.dump.frame(subject.tap)
+        if frame and frame.token is not None:
+            yield f"wrong in tokens {listed((frame.token[rows] % frame.leading[-1]).unique())}"
+        else:
+            yield f"wrong in {'rows' if frame else subject.unit_of(view)} {listed(rows)}"
+
+
+def judge_gradient(subject: Subject) -> Judgement | None:
+    """None where there is rightly no gradient."""
+    named = {"name": subject.spelling, "tap": subject.name + GRAD}
+    held = [subject._held(len(view)) for view in subject.golden]
+    golden = [view[rows] for view, rows in zip(subject.golden, held, strict=True)]
+    finite = all(view.isfinite().all() for view in subject.theirs)
+    if finite and not all(view.isfinite().all() for view in golden):
+        return Judgement(subject, TapResult(**named, status="given"))  # type: ignore[arg-type]
+    if not any(view.any() for view in (*golden, *subject.theirs)):
+        return None
+    for rough, hopeless in HOPELESS.items():
+        stages = subject.stages(rough)
+        tests = _worst_of_each(stages)
+        share = max(measure.share for measure in tests)
+        if share <= 1 or share > hopeless or not finite:
+            break
+    by_test, stage = {measure.test: measure for measure in tests}, stages[0]
+    row, median = by_test["row"], by_test.get("median row")
+    room = min(row.usual_budget, by_test.get("whole tap gain", row).budget)
+    vanishes = float(stage.noise.golden.abs().max()) < 1e-6  # as where a softmax has one key
+    missing = GRAD not in subject.states and not vanishes
+    status: Status = "inconclusive" if room > VAGUE_BRANCH and not vanishes else "pass"
+    result = TapResult(
+        **named,  # type: ignore[arg-type]
+        status="fail" if share > 1 or missing else status,
+        error=row.error if row.error < HUGE else torch.inf,
+        budget=row.budget,
+        typical_error=median and median.error,
+        typical_budget=median and median.budget,
+        rows=int(stage.rows.sum()),
+        rows_over=int((row_shares(stage) > 1).sum()),
+        tests=tests,
+    )
+    return None if vanishes and share <= 1 else Judgement(subject, result, stages, missing)
