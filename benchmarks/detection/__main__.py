@@ -4,6 +4,7 @@ faults     faults that the catalogue does not list, on seeded, harsh and trained
 targets    seven named faults that are about as small as round-off
 honest     ports with the arithmetic of GPU engines
 outputs    faults, known mistakes and honest ports, from five log-probabilities for each token
+gradients  training steps: faults of the backward pass alone, and honest ones
 catalogue  every known mistake, with its diagnosis; always on the CPU
 
 An id that a table lists, such as h17, may be given in place of a suite to see that trial's report.
@@ -22,6 +23,7 @@ import torch
 
 from benchmarks.detection.catalogue import catalogue_jobs, print_catalogue
 from benchmarks.detection.faults import FAULTS
+from benchmarks.detection.gradients import judged_step, print_steps, step_ids
 from benchmarks.detection.models import TRAINED
 from benchmarks.detection.outputs import judged_outputs, output_ids, print_outputs
 from benchmarks.detection.recipes import TARGETS, recipe_of
@@ -31,7 +33,7 @@ from benchmarks.detection.trials import Outcome
 from kimi_ref.progress import progress
 
 PRINTERS = {"faults": print_faults, "targets": print_targets, "honest": print_honest}
-SUITES = (*PRINTERS, "outputs", "catalogue")
+SUITES = (*PRINTERS, "outputs", "gradients", "catalogue")
 
 
 def _arguments() -> argparse.Namespace:
@@ -111,6 +113,10 @@ def main() -> None:
             ids = [x for x in drawn if args.match in x]
             running = pool.map(partial(judged_outputs, device=args.device), ids)
             print_outputs(list(progress(running, "outputs", len(ids))))
+        if "gradients" in args.suites:
+            drawn = step_ids(args.first, args.seeds or 8, args.honest or 500)
+            ids = [x for x in drawn if args.match in x]
+            print_steps(list(progress(pool.map(judged_step, ids), "gradients", len(ids))))
         if "catalogue" in args.suites:
             _run_catalogue(pool, args)
 

@@ -71,7 +71,7 @@ def _arithmetic(draw: random.Random) -> tuple[str, ...]:
     return tuple(name for name in ARITHMETIC if draw.random() < share) or ("flash-attention",)
 
 
-def _edits(model: str, draw: random.Random) -> tuple[str, ...]:
+def drawn_edits(model: str, draw: random.Random) -> tuple[str, ...]:
     fitting = [edit for edit in EDITS if edit not in KDA_EDITS or model in WITH_KDA]
     return tuple(draw.sample(fitting, draw.choice([0, 1, 1, 1, 2, 3]))) if model in SEEDED else ()
 
@@ -92,7 +92,7 @@ def _honest(number: int) -> Recipe:
     kinds = [kind for kind in KINDS if has_tower or kind != "flat-images"]
     recipe = Recipe(
         model=model,
-        edits=_edits(model, draw),
+        edits=drawn_edits(model, draw),
         seed=number,
         precision=draw.choice(PRECISIONS),
         arithmetic=_arithmetic(draw),
@@ -117,7 +117,7 @@ def _faulty(name: str, number: int) -> Recipe:
     model = draw.choice(trained.get(number % 8, seeded))
     recipe = Recipe(
         model=model,
-        edits=_edits(model, draw),
+        edits=drawn_edits(model, draw),
         seed=draw.randrange(10**6),
         precision=draw.choice([*PRECISIONS, "bfloat16", "bfloat16"]),
         arithmetic=_arithmetic(draw),

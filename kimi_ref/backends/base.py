@@ -37,6 +37,7 @@ class Capabilities:
     max_patches: int | None = None
     positions: bool = False  # takes `position_ids`
     packing: bool = False  # takes sequences packed into one row, with `cu_seqlens`
+    gradients: bool = False  # given `labels`, it runs a training step and returns its gradients
     traffic: bool = False  # serves requests, and is given `Traffic` in place of shapes
     drafts: bool = False  # has n-gram speculation
     prefix_block: int = 64  # the shortest prefix that it takes from its cache
@@ -48,7 +49,8 @@ class Options:
     precision: str | None = None  # to run in, where the backend can choose
     names: Mapping[str, str] = field(default_factory=dict)  # a foreign graph's name -> ours
     corrections: tuple[str, ...] = ()  # the deviations that the backend is to repair
-    # Only for a backend that `serves`:
+    gradients: bool = False  # it will be asked for training steps
+    # Only for a backend that is `remote`:
     python: str | None = None  # the interpreter of the engine's environment, if not ours
     ranks: int = 1  # tensor-parallel
     time_limit: float | None = None  # in seconds, for loading and for each run
@@ -63,7 +65,8 @@ class Backend(ABC):
     suffixes: ClassVar[tuple[str, ...]] = ()  # of the artifact files that it runs
     releases: ClassVar[tuple[str, ...]] = ()  # that it implements; empty for any
     deviations: ClassVar[tuple[Deviation, ...]] = ()
-    serves: ClassVar[bool] = False  # runs a serving engine, maybe in another environment
+    remote: ClassVar[bool] = False  # runs in a process of its own, maybe in another environment
+    serves: ClassVar[bool] = False  # is a serving engine, which lays its requests out itself
 
     capabilities: Capabilities
     # Passed on to `diff`: what the backend does on purpose. Never a tolerance.

@@ -28,6 +28,7 @@ BUILT_IN = {
     "mlx-lm": "mlx:MlxLm",
     "llamacpp": "llamacpp:LlamaCpp",
     "vllm": "vllm.backend:Vllm",
+    "nemo": "nemo.backend:NeMo",
 }
 
 
@@ -139,9 +140,10 @@ def open_backend(name: str, model: Kimi, artifact: Path | None, options: Options
     backend, origin = get_backend(name), origin_of(model)
     if origin and backend.releases and origin.release not in backend.releases:
         raise InputError(f"{name}: has no {origin.release}, only {', '.join(backend.releases)}")
-    if not backend.serves and (options.python or options.ranks > 1 or options.time_limit):
+    remote = backend.remote or backend.serves
+    if not remote and (options.python or options.ranks > 1 or options.time_limit):
         raise InputError(f"python, ranks and time limit: are for serving engines, not for {name}")
-    if not backend.serves and (missing := missing_packages(backend)):
+    if not remote and (missing := missing_packages(backend)):
         raise InputError(f"{name}: {missing}")
     model, options = _undo_deviations(backend, model, options)
     try:

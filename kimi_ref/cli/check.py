@@ -28,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="ARTIFACT",
         help="a .pt2 (loading one can run code), .onnx, .xml, .pte or .gguf file, a folder of "
         "them, a running server as http://HOST:PORT, or a backend: transformers, pt2, onnx, "
-        "openvino, executorch, mlx, mlx-lm, llamacpp, vllm, sglang",
+        "openvino, executorch, mlx, mlx-lm, llamacpp, vllm, sglang, nemo",
     )
     add = parser.add_argument
     add("--backend", metavar="NAME", help="what runs the artifact, where its suffix does not say")
@@ -47,7 +47,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="NAME",
         help="repair or declare one of the backend's known deviations, or `all`",
     )
-    add("--python", metavar="PATH", help="the interpreter of a serving engine's environment")
+    add("--gradients", action="store_true", help="judge a trainer's backward pass too")
+    add(
+        "--python", metavar="PATH", help="the interpreter of an engine's or a trainer's environment"
+    )
     add("--ranks", type=int, default=1, metavar="N", help="a serving engine's tensor parallelism")
     add(
         "--time-limit",
@@ -109,6 +112,7 @@ def run(args: argparse.Namespace) -> int:
             shrink=not args.no_shrink,
             out=args.out or (None if replays else FAILURES),
             python=args.python,
+            gradients=args.gradients,
             ranks=args.ranks,
             time_limit=args.time_limit,
         )

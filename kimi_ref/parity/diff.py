@@ -102,7 +102,7 @@ def diff(
     """Judge a backend's dump against the golden model.
 
     Args:
-        dump: a mapping of inputs, taps and any gradients, a file or folder of them, or one such per rank.
+        dump: a mapping of inputs, taps and gradients, a file or folder of them, or one per rank.
             In a kit, a probe's dump takes the inputs that it lacks, and is held to the others.
         precision: the backend's, as "bfloat16" or {"vision": ..., "text": ...}. By default,
             what most of its taps show.

@@ -54,6 +54,20 @@ def standard_shapes(config: Config, able: Capabilities, seed: int = 0) -> list[S
     return list(dict.fromkeys(replace(s, seed=seed).within(able, config) for s in wanted))
 
 
+def training_shapes(config: Config, able: Capabilities, seed: int = 0) -> list[Shape]:
+    """Trainers change kernels at 64 tokens, and pack or pad their batches."""
+    a, b = config.vision.merge_size if config.vision else (0, 0)
+    grids = ((1, 2 * a, 3 * b), (2, 2 * a, 2 * b)) if config.vision else ()
+    wanted = [
+        Shape(tokens=KERNEL_CHUNK),
+        Shape(tokens=KERNEL_CHUNK + 9),
+        Shape(tokens=12, grids=grids, batch=2, padding=5, pad_right=True),
+        Shape(tokens=12, batch=2, padding=5),
+        *[Shape(tokens=13, batch=3, padding=9, packed=True)] * able.packing,
+    ]
+    return list(dict.fromkeys(replace(s, seed=seed).within(able, config) for s in wanted))
+
+
 def _grids(vision: VisionConfig) -> st.SearchStrategy[Grid]:
     a, b = vision.merge_size
     frames = st.just(1) | st.integers(1, vision.max_frames)

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from kimi_ref.backends.base import Backend, Options
-from kimi_ref.backends.checking.drawing import drawn_shapes, standard_shapes
+from kimi_ref.backends.checking.drawing import drawn_shapes, standard_shapes, training_shapes
 from kimi_ref.backends.checking.drawing_traffic import standard_traffic
 from kimi_ref.backends.checking.reproduction import replay_command, runnable_inputs, save_dump
 from kimi_ref.backends.checking.results import CheckResult, Run
@@ -78,12 +78,14 @@ def _interpreter(python: str | os.PathLike[str] | None) -> str | None:
 
 
 def _shapes(
-    backend: Backend, cases: Iterable[Shape | Traffic] | None, count: int, seed: int
+    backend: Backend, cases: Iterable[Shape | Traffic] | None, count: int, seed: int, trains: bool
 ) -> list[Shape | Traffic]:
     shapes: list[Shape | Traffic]
     config, able = backend.model.config, backend.capabilities
+    able = replace(able, steps=False, chunks=False) if trains else able
     if cases is None:
-        shapes = [*(standard_traffic if able.traffic else standard_shapes)(config, able, seed)]
+        usual = standard_traffic if able.traffic else training_shapes if trains else standard_shapes
+        shapes = [*usual(config, able, seed)]
     else:
         for shape in (shapes := list(cases)):
             runnable_inputs(backend, shape.inputs(config))
@@ -110,6 +112,7 @@ def check(
     python: str | os.PathLike[str] | None = None,
     ranks: int = 1,
     time_limit: float | None = None,
+    gradients: bool = False,
 ) -> CheckResult:
     """Run a backend or an artifact on many shapes, and judge each run against the golden model.
 
@@ -131,6 +134,7 @@ def check(
         ranks: how many tensor-parallel ranks a serving engine runs.
         time_limit: the seconds that a serving engine has to load and for each run, or that a
             server has for each reply (600).
+        gradients: run a trainer's backward pass too, and judge its loss and its gradients.
     """
     require_golden(model)
     if inputs is not None and (cases is not None or examples):
@@ -156,10 +160,22 @@ def check(
         python=_interpreter(python),
         ranks=ranks,
         time_limit=time_limit,
+        gradients=gradients,
     )
     if is_address(target):
-        if backend or correct or names or cases or python or ranks > 1 or given_examples:
-            raise InputError("a server takes no backend, correct, names, examples, python or ranks")
+        if (
+            backend
+            or correct
+            or names
+            or cases
+            or python
+            or ranks > 1
+            or given_examples
+            or gradients
+        ):
+            raise InputError(
+                "a server takes no backend, correct, names, examples, python, ranks or gradients"
+            )
         folder = None if out is None else Path(out)
         asked = options.precision, declared, seed, inputs, folder, time_limit
         return check_server(model, str(target), *asked)
@@ -174,9 +190,11 @@ def check(
         raise InputError(f"model: is not the one that {target.name} was opened with")
 
     with nullcontext() if runner is target else closing(runner):
-        trials = Trials(runner, options.precision, declared)
+        if gradients and not runner.capabilities.gradients:
+            raise InputError(f"gradients: {runner.name} runs no backward pass")
+        trials = Trials(runner, options.precision, declared, gradients)
         if inputs is None:
-            runs = trials.run_all(_shapes(runner, cases, examples, seed))
+            runs = trials.run_all(_shapes(runner, cases, examples, seed, gradients))
         else:
             runs = [trials.run_inputs(runnable_inputs(runner, inputs))]
         failures, runs = trials.failures(runs, shrink), _pooled(runs)

@@ -73,6 +73,7 @@ def replay_command(backend: Backend, declare: Sequence[str], dump: Path) -> str 
     words += [f"--precision={options.precision}"] if options.precision else []
     words += [f"--declare={name}" for name in declare]
     words += [f"--correct={name}" for name in options.corrections]
+    words += ["--gradients"] if options.gradients else []
     words += [f"--python={options.python}"] if options.python else []
     words += [f"--ranks={options.ranks}"] if options.ranks > 1 else []
     words += [f"--time-limit={options.time_limit:g}"] if options.time_limit else []

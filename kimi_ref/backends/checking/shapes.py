@@ -1,7 +1,8 @@
 """The shape of one run, and the seeded inputs that have it."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from math import inf, prod
 
 import torch
@@ -153,3 +154,18 @@ class Shape:
         widest = (context_length(config.text) - 1) // gaps if gaps else 1
         stride = max(1, min(self.stride, widest)) if able.positions and rotates(config.text) else 1
         return replace(shape, stride=stride, packed=packed, repeated=self.repeated and tokens > 1)
+
+
+def training_labels(config: Config, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """As for fine-tuning: none for media, for padding, or for a sequence's first quarter.
+    Inputs that leave no label get no labels, and so no backward pass."""
+    if (ids := inputs.get("input_ids")) is None:
+        return {}
+    real = inputs.get("attention_mask", torch.ones_like(ids)).flatten() != 0
+    bounds = inputs.get("cu_seqlens", torch.arange(len(ids) + 1) * ids.shape[1]).tolist()
+    labels = ids.flatten().masked_fill(~real, -100)
+    labels[labels == config.media_token_id] = -100
+    for start, end in pairwise(bounds):
+        tokens = real[start:end].nonzero()[:, 0] + start
+        labels[tokens[: 1 + len(tokens) // 4]] = -100
+    return {"labels": labels.view_as(ids)} if (labels >= 0).any() else {}

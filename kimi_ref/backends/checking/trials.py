@@ -10,7 +10,7 @@ from torch import Tensor
 from kimi_ref.backends.base import Backend
 from kimi_ref.backends.checking.drawing import smallest
 from kimi_ref.backends.checking.results import Run
-from kimi_ref.backends.checking.shapes import Shape
+from kimi_ref.backends.checking.shapes import Shape, training_labels
 from kimi_ref.backends.checking.traffic import Traffic
 from kimi_ref.backends.serving.workload import workload_names
 from kimi_ref.errors import InputError, is_out_of_memory
@@ -48,7 +48,10 @@ def _symptoms(run: Run) -> list[Symptom]:
 class Trials:
     """Each shape runs once, so that a backend that fails only now and then still shrinks."""
 
-    def __init__(self, backend: Backend, precision: str | None, declare: Iterable[str]) -> None:
+    def __init__(
+        self, backend: Backend, precision: str | None, declare: Iterable[str], trains: bool = False
+    ) -> None:
+        self.trains = trains
         self.backend, self.config, self.model = backend, backend.model.config, backend.model
         # Of an artifact, a precision is the user's statement; otherwise it was only a request.
         self.precision = (precision if backend.artifact else None) or backend.precision or precision
@@ -66,14 +69,17 @@ class Trials:
 
     def run_inputs(self, inputs: Dumped, shape: Shape | Traffic | None = None) -> Run:
         inputs = self.backend.fitted(inputs)
+        inputs |= training_labels(self.config, inputs) if self.trains else {}
         try:
-            with torch.no_grad():
+            with torch.set_grad_enabled("labels" in inputs):
                 taps = self.backend.run({name: x.clone() for name, x in inputs.items()})
             if self.backend.serves:  # its trace lays the inputs out in its own way
                 inputs = {name: inputs[name] for name in workload_names(inputs)}
             else:  # the question is ours, whatever the backend says that it was asked
                 taps = {name: x for name, x in taps.items() if ALIASES.get(name, name) not in ASKED}
-            dumped = inputs | {name: torch.as_tensor(x).clone() for name, x in taps.items()}
+            dumped = inputs | {
+                name: torch.as_tensor(x).detach().clone() for name, x in taps.items()
+            }
         except InputError:
             raise
         except Exception as error:  # each runtime has its own kinds
@@ -107,7 +113,7 @@ class Trials:
         asked, malformed = workload_names(dumped), dict[str, str]()
         left = {name: value for name, value in dumped.items() if name not in asked}
         who = self.backend.name + (f", with {shape}" if self.backend.serves and shape else "")
-        while outputs := left.keys() - INPUTS.keys():
+        while outputs := left.keys() - INPUTS.keys() - {"labels"}:
             try:
                 return Run(shape=shape, report=self._diff(left, diagnose), malformed=malformed)
             except MalformedTensor as error:

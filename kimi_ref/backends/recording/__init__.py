@@ -8,6 +8,7 @@ from torch import nn
 
 from kimi_ref.backends.recording import vllm
 from kimi_ref.errors import InputError
+from kimi_ref.parity.dumps.backward_log import Respelling
 from kimi_ref.parity.dumps.engines import chosen_names
 from kimi_ref.parity.dumps.names import NameMap, Names
 from kimi_ref.parity.dumps.recorder import Describer, Recording
@@ -33,6 +34,12 @@ DEFAULTS = {
         }.items()
     },
 }
+
+
+def _respelling(module: nn.Module) -> Respelling | None:
+    """NeMo Automodel's models bring their own way to a checkpoint's names and layouts."""
+    adapter = getattr(module, "state_dict_adapter", None)
+    return adapter and (lambda name, x: adapter.to_hf({name: x}))
 
 
 def record(
@@ -74,4 +81,4 @@ def record(
     globs = [taps] if isinstance(taps, str) else list(taps)
     file = None if path is None else Path(path)
     selection = Selection(module, globs, NameMap(names), layers)
-    return Recording(module, file, selection, prefix, traffic, gradients)
+    return Recording(module, file, selection, prefix, traffic, gradients, _respelling(module))

@@ -1,5 +1,6 @@
 """The base of backends that run a serving engine, in a process and an environment of its own."""
 
+import re
 import shutil
 import sys
 from collections import Counter
@@ -7,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import asdict
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from safetensors.torch import save_file
 from torch import Tensor
@@ -27,6 +28,8 @@ from kimi_ref.weights.writing.writer import write_checkpoint
 
 TIME_LIMIT = 600.0  # seconds, for loading the engine and for each run
 MAX_TOKENS = 4096
+# Where an error was raised. Triton's interpreter is not among these: it reports a kernel's faults.
+_OUR_CODE = re.compile(r"\w+ at (backends/(vllm|sglang|nemo|serving|recording)|parity/dumps)/")
 
 
 def _is_quantised(folder: Path) -> bool:
@@ -38,7 +41,8 @@ def _is_quantised(folder: Path) -> bool:
 class ServingBackend(Backend):
     """An artifact is a checkpoint folder. The engine is loaded by the first run."""
 
-    serves = True
+    remote = serves = True
+    tested: ClassVar[str] = ""  # the version that our driving and stand-ins were written for
     engine: ClassVar[str]  # "module:class" of its `worker.Engine`
     precisions: ClassVar[tuple[str, ...]] = ("bfloat16", "float16", "float32")  # the default first
     environment: ClassVar[Mapping[str, str]] = {}  # set for the engine, with or without a GPU
@@ -96,6 +100,20 @@ class ServingBackend(Backend):
         python = self.options.python or sys.executable
         return WorkerProcess(python, Path(self._scratch.name), self.environment)
 
+    def _ask(self, method: str, **arguments: Any) -> dict[str, Any]:
+        """An exception counts against the engine only if our driving of it cannot be the cause."""
+        try:
+            return self._worker.ask(method, self._time_limit, **arguments)
+        except EngineError as error:
+            untested = self._version.partition("+")[0] != self.tested
+            if not (untested or _OUR_CODE.match(str(error))):
+                raise
+            advice = "serve it and check http://HOST:PORT" if self.serves else "use `record`"
+            raise InputError(
+                f"{self.name}: kimi-ref could not drive version {self._version}, and was tested "
+                f"with {self.tested}. This is no verdict on it; {advice} instead. {error}"
+            ) from error
+
     def _load(self) -> None:
         """A failure to load is the same for every run, so it is not tried again."""
         if self._cannot_load:
@@ -105,7 +123,7 @@ class ServingBackend(Backend):
         if not self._loaded:
             try:
                 setup = asdict(self._setup)
-                self._worker.ask("load", self._time_limit, engine=self.engine, setup=setup)
+                self._ask("load", engine=self.engine, setup=setup)
             except (EngineError, TimeoutError) as error:
                 self._cannot_load = type(error)(f"while loading: {error}")
                 raise self._cannot_load from error
@@ -119,9 +137,7 @@ class ServingBackend(Backend):
             asked, written = folder / "workload.safetensors", folder / "trace.safetensors"
             save_file(workload.tensors(), asked)
             paths = {"workload": str(asked), "trace": str(written)}
-            self._stand_ins.update(
-                self._worker.ask("serve", self._time_limit, **paths)["stand_ins"]
-            )
+            self._stand_ins.update(self._ask("serve", **paths)["stand_ins"])
             trace = in_request_order(workload, self.read(written))
         finally:
             shutil.rmtree(folder, ignore_errors=True)

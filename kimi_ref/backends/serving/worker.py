@@ -69,6 +69,13 @@ class Worker:
         self.engine.serve(Workload.of(load_file(workload)), Path(trace))
         return {"stand_ins": sorted(stand_ins.USED)}
 
+    def step(self, inputs: str, trace: str) -> dict[str, Any]:
+        """For a trainer, which takes batches."""
+        from safetensors.torch import load_file
+
+        self.engine.step(load_file(inputs), Path(trace))  # type: ignore[attr-defined]
+        return {}
+
 
 def raised_at(error: Exception) -> str:
     """The file and line. An error from another process brings them as an attribute."""

@@ -1,6 +1,7 @@
 """Hugging Face transformers' own classes for K2, K2.5 and Kimi-Linear."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -20,8 +21,11 @@ from kimi_ref.backends.transformers.loading import (
 from kimi_ref.backends.transformers.taps import cache_taps, name_map
 from kimi_ref.errors import InputError
 from kimi_ref.model import Kimi
+from kimi_ref.parity.dumps.training import GRAD, is_of_training
 from kimi_ref.parity.run.case import Case, plan_case
+from kimi_ref.parity.run.reloading import with_weights
 from kimi_ref.parity.run.taps import tap_table
+from kimi_ref.weights.loading.loader import adapter_of, origin_of
 
 __all__ = ["to_transformers"]
 
@@ -46,12 +50,24 @@ class TransformersBackend(Backend):
         self.precision = precision = self.options.precision or "float32"
         if precision not in _PRECISIONS:
             raise InputError(f"precision: transformers runs in {', '.join(_PRECISIONS)}")
+        # PEFT applies an adapter itself, to the weights without it.
+        adapter, origin = None if artifact else adapter_of(model), origin_of(model)
+        base = (
+            with_weights(model, replace(origin, weights=adapter.base))
+            if adapter and origin
+            else model
+        )
         self.network: Any = (
             load_folder(artifact, model.config, getattr(torch, precision), **loading)
             if artifact
-            else to_transformers(model, getattr(torch, precision), **loading)
+            else to_transformers(base, getattr(torch, precision), **loading)
         )
         self._names = name_map(self.network, model)
+        if adapter:
+            from peft import PeftModel
+
+            PeftModel.from_pretrained(self.network, str(adapter.folder), is_trainable=True).eval()
+        self._trained = [x for x in self.network.parameters() if x.requires_grad or not adapter]
         media = model.config.vision is not None
         self.capabilities = Capabilities(
             images=media,
@@ -61,6 +77,7 @@ class TransformersBackend(Backend):
             steps=True,
             chunks=True,
             positions=True,
+            gradients=True,
         )
 
     @classmethod
@@ -70,10 +87,13 @@ class TransformersBackend(Backend):
     def weights(self) -> Mapping[str, Tensor] | None:
         return self.network.state_dict() if self.artifact else None
 
-    @torch.no_grad()
     def run(self, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        refuse_other_inputs(self.name, inputs, "position_ids")
-        case = plan_case(self.model, inputs)
+        refuse_other_inputs(self.name, inputs, "position_ids", "labels")
+        trains = "labels" in inputs
+        self.network.zero_grad()
+        for parameter in self._trained:
+            parameter.requires_grad_(trains)
+        case = plan_case(self.model, {n: x for n, x in inputs.items() if n != "labels"})
         grids = torch.tensor(case.grids).view(-1, 3).long()
         # Whether each patch, and each media token, is of a clip.
         clip = {
@@ -81,21 +101,26 @@ class TransformersBackend(Backend):
             "merged": (grids[:, 0] > 1).repeat_interleave(torch.tensor(case.counts).long()),
         }
         caches: dict[str, Tensor] = {}
-        with quiet(), record(self.network, taps="all", names=self._names) as recorded:
+        recording = record(self.network, taps="all", names=self._names, gradients=trains)
+        with quiet(), torch.set_grad_enabled(trains), recording as recorded:
             if case.rows:
-                caches = self._text(case, self._media(case, grids, clip["patches"]), clip["merged"])
+                media = self._media(case, grids, clip["patches"])
+                caches = self._text(case, media, clip["merged"], inputs.get("labels"))
             else:
                 self.network.model.get_image_features(
                     case.inputs["pixel_values"].to(self.network.dtype), grids
                 )
                 clip = {rows: torch.zeros_like(flags) for rows, flags in clip.items()}
-        taps = {}
-        for name, tap in tap_table(self.model.config).items():
-            if name in recorded and tap.rows in clip:  # the stills ran first: restore the order
-                computed = clip[tap.rows].long().argsort(stable=True)
-                taps[name] = recorded[name].reshape(-1, *tap.shape)[computed.argsort()]
-            elif name in recorded:
-                taps[name] = recorded[name].reshape(len(case.inputs["input_ids"]), -1, *tap.shape)
+        taps = {name: recorded[name] for name in recorded if is_of_training(name)}
+        for tap in tap_table(self.model.config).values():
+            for name in filter(recorded.__contains__, (tap.name, tap.name + GRAD)):
+                if tap.rows in clip:  # the stills ran first: restore the order
+                    computed = clip[tap.rows].long().argsort(stable=True)
+                    taps[name] = recorded[name].reshape(-1, *tap.shape)[computed.argsort()]
+                else:
+                    taps[name] = recorded[name].reshape(
+                        len(case.inputs["input_ids"]), -1, *tap.shape
+                    )
         return taps | caches
 
     def _media(self, case: Case, grids: Tensor, of_clip: Tensor) -> dict[str, Tensor]:
@@ -111,8 +136,10 @@ class TransformersBackend(Backend):
         }
         return {name: value for name, value in media.items() if len(value)}
 
-    def _text(self, case: Case, media: dict[str, Tensor], of_clip: Tensor) -> dict[str, Tensor]:
-        """Run every step, and return the cache's taps."""
+    def _text(
+        self, case: Case, media: dict[str, Tensor], of_clip: Tensor, labels: Tensor | None
+    ) -> dict[str, Tensor]:
+        """Run every step, and return the cache's taps. With labels, run a training step."""
         assert case.rows
         ids, real, cache = case.inputs["input_ids"].clone(), case.rows.real.cpu(), None
         if media:
@@ -124,6 +151,10 @@ class TransformersBackend(Backend):
             ids[placeholders] = ids[placeholders].where(
                 ~of_clip, self.network.config.video_token_id
             )
+        if labels is not None:
+            given = {"attention_mask": real.long(), "position_ids": case.rows.positions.cpu()}
+            self.network(ids, labels=labels, use_cache=False, **given, **media).loss.backward()
+            return {}
         for step in case.rows.passes:
             cache = self.network(
                 input_ids=ids[:, step],

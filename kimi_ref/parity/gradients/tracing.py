@@ -57,13 +57,16 @@ def trace_step(model: Kimi, taps: str | Iterable[str], **inputs: Any) -> dict[st
         for leaf in list(module.stored) if isinstance(module, OnDemand) else ():
             module.hold(leaf)  # type: ignore[operator]
     for tap in (table[name] for name in found.keys() & table.keys()):
-        if tap.kind in ("output", "weights"):
+        if tap.kind != "scores" and tap.name not in given:
             hook(model, tap, partial(_keep, kept, tap.name))
     with torch.enable_grad():
         loss = objective.of_logits(model.requires_grad_()(**given)[0])
         loss.backward()
+    for name in (name for name in kept if kept[name].numel() == found[name].numel()):
+        found[name] = kept[name].detach().reshape(found[name].shape).clone()  # this very run's
     found |= {**labels, LOSS: loss.detach()}
-    values = [*((name, kept[name]) for name in found if name in kept), *model.named_parameters()]
+    outputs = (name for name in found if name in kept and table[name].kind in ("output", "weights"))
+    values = [*((name, kept[name]) for name in outputs), *model.named_parameters()]
     for name, value in reversed(values):
         shape = found[name].shape if name in kept else value.shape
         if value.requires_grad and value.grad is not None:

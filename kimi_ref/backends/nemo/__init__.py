@@ -1,0 +1,1 @@
+"""NVIDIA's NeMo Automodel, a trainer, in an environment of its own."""
