@@ -58,6 +58,15 @@ def engines_python():
 
 
 @pytest.fixture(scope="session")
+def trainers_python():
+    """The interpreter of the environment with NeMo Automodel."""
+    python = Path(__file__).parents[1] / ".venv-trainers/bin/python"
+    if not python.exists():
+        pytest.skip("the trainers are absent; run scripts/setup-engines trainers")
+    return python
+
+
+@pytest.fixture(scope="session")
 def released():
     """Released configs, tensor tables and real K3 bytes: other people's data, kept outside."""
     folder = Path(

@@ -30,7 +30,7 @@ class NeMo(ServingBackend):
         Deviation(
             "padding-side",
             ("kimi-k3",),
-            "with media, rows that are padded on the right move to the right, unless all of them are",
+            "with media, right padding moves to the left, unless every row has some",
         ),
     )
     serves = False

@@ -16,6 +16,7 @@ from kimi_ref.common.precision import upcast
 from kimi_ref.common.sequences import each_sequence
 
 CACHED = 2**18  # values that stay in the CPU's cache
+CANCELLED = 64  # roundings in float32, in the sums over a chunk that give dq and dk
 
 
 def _decayed_scores(q: Tensor, k: Tensor, g: Tensor) -> tuple[Tensor, ...]:
@@ -40,7 +41,7 @@ def rough_kda(
     cu_seqlens: Tensor | None = None,
     *,
     chunk_size: int,
-    reround: Callable[[Tensor], Tensor],
+    reround: Callable[..., Tensor],
 ) -> tuple[Tensor, Tensor]:
     """`recurrent_kda`'s arguments and results."""
     if cu_seqlens is not None:
@@ -57,6 +58,12 @@ def rough_kda(
     for q, k, v, g, beta in zip(*(x.split(chunk_size, dim=2) for x in inputs), strict=True):
         # Not `cumsum`, which adds in float64 on a CPU.
         g = reround(torch.stack(list(accumulate(g.unbind(2))), dim=2))  # [B, H, C, K]
+        if g.requires_grad:
+            # The kernel finds g's gradient as q dq - k dk, whose terms all but cancel where the
+            # decay is fast. This leaves q and k as they are, and adds those terms' round-off.
+            q, k = (
+                x + (reround(x.detach(), CANCELLED) - x.detach()) * (g - g.detach()) for x in (q, k)
+            )
         qk, kk = _decayed_scores(q, k, g)
         identity = torch.eye(g.shape[2]).to(g)
         inverse = stored(

@@ -21,6 +21,7 @@ from kimi_ref.parity.judge.stage import row_errors
 from kimi_ref.parity.report import Failure, Report, TapResult
 from kimi_ref.progress import progress
 
+_OF_SERVING = ("the cache", "prefill in pieces")  # mechanisms that no training step has
 _RECOMPUTED = "its recomputation in the backward pass gave another value"
 _RANKS_DIFFER = "the ranks hold different gradients for it, so it was left out of their reduction"
 
@@ -115,7 +116,8 @@ def with_gradients(
     report: Report, step: Step, declared: Mapping[str, float], diagnose: bool, partial: bool
 ) -> Report:
     frozen = [x for x in step.shapes if all(step.state(m) == FROZEN for m in step.members(x))]
-    report = replace(report, frozen=tuple(frozen))
+    idle = tuple(x for x in report.idle if not x.startswith(_OF_SERVING))
+    report = replace(report, frozen=tuple(frozen), idle=idle)
     if report.verdict == "fail":
         return replace(report, doubt=report.doubt or "the gradients wait for a right forward pass")
     dtypes = {half: parse_dtype(name) for half, name in report.precision.items()}

@@ -1,6 +1,6 @@
 """The verdict on one gradient: the tests of a stage, on each of its views."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -95,15 +95,19 @@ class Subject:
         elif heads > 1 and rows % heads == 0:
             yield _grouping("head", numbers // (rows // heads))
 
-    def _roundings(self, rough: int) -> int:
+    def _roundings(self, view: int, rough: int) -> Tensor | int:
         """Of a parameter's gradient as it is added up and stored, which a sketch leaves out."""
         if self.tap or not rough:
             return 1
-        ids = self.step.dump.case.inputs.get("input_ids")
-        looked_up = ids is not None and self.name.endswith("embed_tokens.weight")
-        tokens = max(len(frame.real) for frame in self.step.dump.frames.values())
-        repeats = int(ids.unique(return_counts=True)[1].max()) if looked_up else 0  # type: ignore[union-attr]
-        return pieces_of(tokens, self.dtype) + self.step.micro_batches + repeats
+        dump = self.step.dump
+        tokens = max(len(frame.real) for frame in dump.frames.values())
+        count = pieces_of(tokens, self.dtype) + self.step.micro_batches
+        if not self.name.endswith("embed_tokens.weight"):
+            return count
+        # On a CPU, a row takes its tokens one by one in 16 bits, and loses most of the later ones.
+        pools = dump.case.inputs["input_ids"].flatten() // pool_size(self.step.shapes[self.name][0])
+        repeats = torch.bincount(pools, minlength=len(self.golden[0])).to(self.golden[0])[:, None]
+        return count + (repeats.max() if view else repeats) ** 2 / 4
 
     def _stage(self, view: int, twins: Sequence[Tensor], rough: int) -> Stage:
         golden, held = self.golden[view], self._held(len(self.golden[view]))
@@ -120,7 +124,7 @@ class Subject:
             / 2**0.5
         )
         size = size + floor / golden.shape[1] ** 0.5
-        size *= eps * SPACING * (self._roundings(rough) / 12) ** 0.5
+        size *= eps * SPACING * (self._roundings(view, rough) / 12) ** 0.5
         generator = torch.Generator().manual_seed(rough)
         draws = (torch.randn(golden.shape, generator=generator).to(golden) for _ in twins)
         stage = Stage.of(
@@ -146,8 +150,8 @@ class Subject:
         return "group of " * pooled + ("row", "column")[view] + "s" * pooled
 
 
-def _worst_of_each(stages: Sequence[Stage]) -> tuple[Measure, ...]:
-    measures = sorted((x for stage in stages for x in run_tests(stage)), key=lambda x: x.share)
+def _worst_of_each(views: Iterable[list[Measure]]) -> tuple[Measure, ...]:
+    measures = sorted((x for view in views for x in view), key=lambda x: x.share)
     return tuple({measure.test: measure for measure in measures}.values())
 
 
@@ -174,7 +178,9 @@ class Judgement:
         room = max(1.0, norms[0] / max(norms[1], 1e-150)) * (
             1.5 if self.result.status == "fail" else 1
         )
-        left = max((measure.share for measure in _worst_of_each(stages)), default=0.0)
+        left = max(
+            (measure.share for measure in _worst_of_each(map(run_tests, stages))), default=0.0
+        )
         return left <= room and (self.result.status != "fail" or left < self.result.budget_used / 2)
 
     def pattern(self) -> Iterator[str]:
@@ -218,17 +224,20 @@ def judge_gradient(subject: Subject) -> Judgement | None:
     finite = all(view.isfinite().all() for view in subject.theirs)
     if finite and not all(view.isfinite().all() for view in golden):
         return Judgement(subject, TapResult(**named, status="given"))  # type: ignore[arg-type]
-    if not any(view.any() for view in (*golden, *subject.theirs)):
-        return None
+    if not any(view.any() for view in subject.theirs):
+        # Where a softmax has one key, say, float64 leaves a residue and 16 bits leave none.
+        twin = subject.span.plain_twin.views(subject.name)
+        if not any(x.any() for x in golden) or not any(x.any() for x in twin):
+            return None
     for rough, hopeless in HOPELESS.items():
         stages = subject.stages(rough)
-        tests = _worst_of_each(stages)
+        tests = _worst_of_each(each := list(map(run_tests, stages)))
         share = max(measure.share for measure in tests)
         if share <= 1 or share > hopeless or not finite:
             break
     by_test, stage = {measure.test: measure for measure in tests}, stages[0]
     row, median = by_test["row"], by_test.get("median row")
-    room = min(row.usual_budget, by_test.get("whole tap gain", row).budget)
+    room = min(x.usual_budget for view in each for x in view if x.test in ("row", "whole tap gain"))
     vanishes = float(stage.noise.golden.abs().max()) < 1e-6  # as where a softmax has one key
     missing = GRAD not in subject.states and not vanishes
     status: Status = "inconclusive" if room > VAGUE_BRANCH and not vanishes else "pass"

@@ -15,6 +15,7 @@ from kimi_ref.model import Kimi
 from kimi_ref.parity.port_weights.compare import judge_weights, loaded_part
 from kimi_ref.parity.port_weights.configs import config_changes, preprocessor_changes
 from kimi_ref.parity.port_weights.cost import measure_cost, plan_inputs
+from kimi_ref.parity.port_weights.merges import judge_merge
 from kimi_ref.parity.port_weights.overlay import Overlay
 from kimi_ref.parity.port_weights.page import render, render_in_notebook
 from kimi_ref.parity.port_weights.results import Results, describe
@@ -124,7 +125,7 @@ def compare(
     part = loaded_part(model) if part.whole else part
     plan = None if inputs is None else plan_inputs(model, inputs, part)  # refuse before the wait
     overlay = Overlay(model, other, part)
-    weights = tuple(judge_weights(overlay))
+    weights, update_kept = judge_merge(overlay, tuple(judge_weights(overlay)))
     judged = {weight.name for weight in weights}
     changes, not_given = _compare_settings(model, other, overlay)
     return Comparison(
@@ -134,6 +135,7 @@ def compare(
         absent=tuple(name for name in overlay.names if name not in judged),
         foreign=tuple(overlay.foreign),
         reordered=tuple(name for name in overlay.names if overlay.orders.is_moved(name)),
+        update_kept=update_kept,
         removed=_removed(overlay),
         declarations=overlay.port.declarations(),
         cost=plan and measure_cost(model, overlay.build(), plan),

@@ -66,6 +66,7 @@ class Results:
     cost: Cost | None
     not_given: tuple[str, ...] = ()  # such as "the config", where the weights come without one
     reordered: tuple[str, ...] = ()  # weights whose experts or neurons are in another order
+    update_kept: float | None = None  # the share of the source's adapter that the other holds
     # Each pruned MoE -> the source's experts that it lacks.
     removed: dict[str, tuple[int, ...]] = field(default_factory=dict)
 
@@ -120,6 +121,7 @@ class Results:
             "folded": patterns_of(self.folded),
             "reordered": patterns_of(self.reordered),
             "removed": self.removed,
+            "update_kept": self.update_kept,
             "absent": patterns_of(self.absent),
             "foreign": patterns_of(self.foreign),
             "declarations": self.declarations,
@@ -172,6 +174,8 @@ def remarks(results: Results) -> Iterator[tuple[str, str]]:
             yield label, f"{len(names):,} tensors {what}, such as {patterns_of(names)[0]}"
     for name, experts in list(results.removed.items())[:PATTERNS_SHOWN]:
         yield "Removed", f"{len(experts):,} experts of {name}: {format_ranges(experts):.200}"
+    if results.update_kept is not None:
+        yield "Adapter", f"{results.update_kept:.0%} of its update survived the merge"
     if results.declarations:
         asked = ", ".join(results.declarations)
         yield "Engine", f"its config also asks for {asked}, whose cost is not measured here"

@@ -30,6 +30,8 @@ from kimi_ref.weights.part import Part, is_vision, layer_of
 class Folder:
     def __init__(self, path: Path, repo: Repo | None = None) -> None:
         self.path, self.repo = path, repo
+        if (path / "adapter_config.json").is_file() and not (path / "config.json").exists():
+            raise InputError(f"{path}: holds a LoRA adapter; give its base, and this as --adapter")
         where, document = str(path / "config.json"), read_json(path / "config.json")
         self.release = release_of(document, where).release
         self.config, self.defaults = parse_with_defaults(document, where)
