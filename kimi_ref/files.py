@@ -60,7 +60,8 @@ def _is_of_a_checkpoint(file: Path) -> bool:
     for path in (file, file.resolve()):  # the hub's cache links names to blobs
         if _BESIDE_CONFIG.fullmatch(path.name) and path.with_name("config.json").is_file():
             return True
-    return head.startswith(b"GGUF") or (b"\0" in head[:64] and b".weight" in head)
+    names_a_weight = re.search(rb"\.weight(?!\.(grad|no_grad|frozen))", head)  # not a step's
+    return head.startswith(b"GGUF") or (b"\0" in head[:64] and bool(names_a_weight))
 
 
 def _is_or_holds(path: Path, file: Path) -> bool:

@@ -218,7 +218,7 @@ def test_nemo_trains_rightly_on_flas_kernels_but_for_its_deviations(trainers_pyt
     result = kimi_ref.check(load(preset), "nemo", correct="all", **options)
     assert result.verdict == "pass", str(result)
     assert all("A_log.grad" in str(run.report) for run in result.runs)
-    grids = [(1, 2, 2)] * ("k3" in preset)
+    grids = [(1, 4, 6), (1, 2, 2)] * ("k3" in preset)
     case = kimi_ref.backends.Shape(tokens=4, batch=2, padding=2, pad_right=True, grids=grids)
     (failure,) = kimi_ref.check(load(preset), "nemo", cases=[case], **options).failures
     assert failure.report.first_failure == first

@@ -136,7 +136,19 @@ class Objective:
                 replace(self, gain=count / labels.numel()),
             ),
         }
-        yield from ((Explanation(name=name, fix=fix), x) for name, (fix, x) in found.items())
+        tried = [self]
+        for name, (fix, other) in found.items():
+            if not any(map(other._is_like, tried)):  # some are alike on a batch of one, say
+                tried.append(other)
+                yield Explanation(name=name, fix=fix), other
+
+    def _is_like(self, other: "Objective") -> bool:
+        ours, theirs = (
+            x.gain * _mean_of_means(x.targets >= 0, x.averaged_in) for x in (self, other)
+        )
+        return ours.allclose(theirs) and self.targets.clamp(min=-1).equal(
+            other.targets.clamp(min=-1)
+        )
 
 
 def _whole_numbers(entries: Entries, name: str) -> Tensor:

@@ -91,7 +91,8 @@ class Step:
                     raise InputError(f"{base}: is LoRA's; give the adapter's folder with --adapter")
                 if ".original_module." not in base:  # PEFT trains a copy in its place
                     names[factor or unwrapped(base)] = name
-        self._stated = _Stated(entries, names)
+        self._factors = _Stated(entries, {n: x for n, x in names.items() if factor_name(n)})
+        self._stated = _Stated(entries, {n: x for n, x in names.items() if not factor_name(n)})
         self._released = Released(self._stated, dump.model.config)
 
     def members(self, parameter: str) -> list[str]:
@@ -101,6 +102,8 @@ class Step:
         return [expert_name(parameter, e) for e in range(self.shapes[parameter][0])]
 
     def _key(self, member: str) -> str:
+        if member in self._factors.names:
+            return self._factors.names[member]
         own = self._released.spelling.get(member, member)
         return self._stated.names[own] if member in self._released.headers else ""
 
@@ -126,11 +129,12 @@ class Step:
     def unread(self) -> list[str]:
         """Gradients of parameters that the model does not have."""
         known = {*dict(weight_shapes(self.dump.model.config)), *self.shapes}
-        unknown = (name for name in self._released.headers if name not in known)
+        unknown = (x for x in (*self._released.headers, *self._factors.names) if x not in known)
         return [key for key in map(self._key, unknown) if key.endswith(GRAD)]
 
     def _read(self, member: str, shape: tuple[int, ...]) -> Tensor:
-        value, count = self._released.read(member), math.prod(shape)
+        source = self._factors if member in self._factors.names else self._released
+        value, count = source.read(member), math.prod(shape)
         squeezed = [[n for n in x if n != 1] for x in (value.shape, shape)]
         flat = value.ndim == 2 and len(value) == shape[0] and value.numel() == count
         longer = member.endswith(_PADDED) and squeezed[0][1:] == squeezed[1][1:]

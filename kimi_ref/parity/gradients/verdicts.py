@@ -25,6 +25,7 @@ from kimi_ref.text.mla import MLA
 # A gradient's rows differ in size by any factor, and many are zero. One that is smaller than this
 # share of the usual is measured against that.
 SMALL_ROW = 0.25
+_PARTS = ("head", "expert", "request", "item")
 _BY_HEAD = ("q_", "k_", "v_", "kv_b_", "f_b_", "g_proj", "g_b_", "b_proj", "A_log", "dt_bias")
 
 
@@ -144,10 +145,9 @@ class Subject:
         each = zip(*(twin.views(self.name) for twin in self.span.twins(rough)), strict=True)
         return [self._stage(view, twins, rough) for view, twins in enumerate(each)]
 
-    def unit_of(self, view: int) -> str:
-        count = self.step.shapes[self.name][-2:][view] if len(self.golden) > 1 else 1
-        pooled = pool_size(count, len(self.members)) > 1 or len(self.members) > 1
-        return "group of " * pooled + ("row", "column")[view] + "s" * pooled
+
+def _flat(views: Views) -> Tensor:
+    return torch.cat([view.flatten() for view in views])
 
 
 def _worst_of_each(views: Iterable[list[Measure]]) -> tuple[Measure, ...]:
@@ -173,15 +173,14 @@ class Judgement:
         if self.missing:
             return not any(view.any() for view in views)
         stages = [stage.against(view) for stage, view in zip(self.stages, views, strict=False)]
-        # A mistake that adds to a gradient adds to its round-off.
-        norms = [sum(float(x.norm()) for x in own) for own in (views, self.subject.golden)]
-        room = max(1.0, norms[0] / max(norms[1], 1e-150)) * (
-            1.5 if self.result.status == "fail" else 1
-        )
-        left = max(
-            (measure.share for measure in _worst_of_each(map(run_tests, stages))), default=0.0
-        )
-        return left <= room and (self.result.status != "fail" or left < self.result.budget_used / 2)
+        left = max(measure.share for measure in _worst_of_each(map(run_tests, stages)))
+        if self.result.status != "fail":
+            return left <= 1
+        # The twins' round-off lies where the right gradient does, and a wrong one may lie elsewhere.
+        theirs, wrong, right = (_flat(x) for x in (self.subject.theirs, views, self.subject.golden))
+        rest, usual = (theirs - wrong).norm(), self.result.typical_budget or self.result.budget
+        close = rest <= 2 * usual * wrong.norm() and rest < (theirs - right).norm() / 8
+        return bool(close) or left <= min(1.5, self.result.budget_used / 2)
 
     def pattern(self) -> Iterator[str]:
         subject = self.subject
@@ -198,22 +197,20 @@ class Judgement:
         # The view in which the fewest rows are wrong says most.
         view = min(range(len(shares)), key=lambda n: float((shares[n] > 1).double().mean()) or 2)
         stage, wrong = self.stages[view], shares[view] > 1
-        gains = list(wrong_gains(stage))
-        yield from gains
+        yield from (gains := list(wrong_gains(stage)))
         rows = wrong.nonzero()[:, 0]
-        if gains or not 0 < len(rows) < 0.9 * int(stage.pooled.sum()):
+        if not 0 < len(rows) < 0.9 * int(stage.pooled.sum()):
             return
-        for parts in (
-            x for x in stage.components if x.kind in ("head", "expert", "request", "item")
-        ):
+        for parts in (x for x in stage.components if x.kind in _PARTS and not gains):
             if len(numbers := parts.owner[rows].unique().tolist()) < parts.count:
                 yield only_in(parts, numbers)
-                return
         frame = subject.tap and subject.step.dump.frame(subject.tap)
         if frame and frame.token is not None:
             yield f"wrong in tokens {listed((frame.token[rows] % frame.leading[-1]).unique())}"
-        else:
-            yield f"wrong in {'rows' if frame else subject.unit_of(view)} {listed(rows)}"
+        elif frame or (len(subject.members) == 1 and len(shares) > 1):
+            size = 1 if frame else pool_size(subject.step.shapes[subject.name][view])
+            places = (rows[:, None] * size + torch.arange(size).to(rows)).flatten()
+            yield f"wrong in {('rows', 'columns')[view]} {listed(places)}"
 
 
 def judge_gradient(subject: Subject) -> Judgement | None:

@@ -10,14 +10,14 @@ from collections.abc import Sequence
 import torch
 
 from kimi_ref.parity.port_weights.compare import Judged
-from kimi_ref.parity.port_weights.faults import Fault
+from kimi_ref.parity.port_weights.faults import SIXTEEN_BITS, UNEXPLAINED, Fault
 from kimi_ref.parity.port_weights.overlay import Overlay
 from kimi_ref.progress import progress
 from kimi_ref.weights.loading.held import row_blocks
 from kimi_ref.weights.loading.loader import adapter_of
 
 FAITHFUL = (0.9, 1.1)  # the shares between which a merge counts as one
-_OF_THE_UPDATE = ("low-rank", "unexplained", "too-far")  # what a lost update looks like otherwise
+_OF_THE_UPDATE = ("low-rank", UNEXPLAINED, "too-far")  # what a lost update looks like otherwise
 
 
 def judge_merge(
@@ -45,6 +45,10 @@ def judge_merge(
         fault = found[name].fault
         is_off = not FAITHFUL[0] - doubt <= share <= FAITHFUL[1] + doubt
         if is_off and (fault is None or fault.kind in _OF_THE_UPDATE):
-            note = f"holds {share:.0%} of the adapter's update; merge into a finer format, or serve the adapter"
+            note = f"holds {share:.0%} of the adapter's update; merge into a finer format"
             found[name] = found[name]._replace(fault=Fault("update-lost", note))
+        elif fault and fault.kind == UNEXPLAINED and found[name].distance <= 2 * SIXTEEN_BITS:
+            found[name] = found[name]._replace(
+                fault=None
+            )  # a merge rounds the update, then the sum
     return tuple(found.values()), float(totals[1] / totals[0]) if totals[0] else None
