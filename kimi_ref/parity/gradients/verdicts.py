@@ -74,7 +74,8 @@ class Subject:
     def _heads(self, view: int) -> int:
         """How many heads lie side by side along a view, if any do."""
         path, _, rest = self.name.partition(".self_attn.")
-        owner = self.step.dump.model.get_submodule(f"{path}.self_attn") if rest else None
+        in_model = rest and self.name in self.step.weights  # and not an adapter's
+        owner = self.step.dump.model.get_submodule(f"{path}.self_attn") if in_model else None
         by_head = rest == "o_proj.weight" if view else rest.startswith(_BY_HEAD)
         return (
             owner.config.heads * (by_head and "q_a_" not in rest)
@@ -176,7 +177,7 @@ class Judgement:
         left = max(measure.share for measure in _worst_of_each(map(run_tests, stages)))
         if self.result.status != "fail":
             return left <= 1
-        # The twins' round-off lies where the right gradient does, and a wrong one may lie elsewhere.
+        # The twins' round-off lies where the right gradient does. A wrong one may lie elsewhere.
         theirs, wrong, right = (_flat(x) for x in (self.subject.theirs, views, self.subject.golden))
         rest, usual = (theirs - wrong).norm(), self.result.typical_budget or self.result.budget
         close = rest <= 2 * usual * wrong.norm() and rest < (theirs - right).norm() / 8
