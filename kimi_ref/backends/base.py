@@ -41,6 +41,8 @@ class Capabilities:
     traffic: bool = False  # serves requests, and is given `Traffic` in place of shapes
     drafts: bool = False  # has n-gram speculation
     prefix_block: int = 64  # the shortest prefix that it takes from its cache
+    page: int = 0  # the tokens in a page of its cache, if it can be left short of pages
+    chunk_unit: int = 1  # it cuts a prompt only at multiples of this, and rounds a limit up to one
     state_page: int = 0  # tokens after which KDA's state moves to another page, if it does
 
 
@@ -53,6 +55,7 @@ class Options:
     # Only for a backend that is `remote`:
     python: str | None = None  # the interpreter of the engine's environment, if not ours
     ranks: int = 1  # tensor-parallel
+    page_size: int | None = None  # of its cache, in tokens, if not the engine's own choice
     time_limit: float | None = None  # in seconds, for loading and for each run
 
 
@@ -78,6 +81,9 @@ class Backend(ABC):
     ) -> None:
         """`model` is the golden model. Without an artifact, the backend gets its weights."""
         self.model, self.artifact, self.options = model, artifact, options or Options()
+
+    def load(self) -> None:  # noqa: B027
+        """Called before inputs are drawn, for `capabilities` that only the loaded model shows."""
 
     def fitted(self, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """The nearest inputs that it can run. The golden model is then given those too."""

@@ -141,8 +141,12 @@ def open_backend(name: str, model: Kimi, artifact: Path | None, options: Options
     if origin and backend.releases and origin.release not in backend.releases:
         raise InputError(f"{name}: has no {origin.release}, only {', '.join(backend.releases)}")
     remote = backend.remote or backend.serves
-    if not remote and (options.python or options.ranks > 1 or options.time_limit):
-        raise InputError(f"python, ranks and time limit: are for serving engines, not for {name}")
+    if not remote and (
+        options.python or options.ranks > 1 or options.time_limit or options.page_size
+    ):
+        raise InputError(
+            f"python, ranks, page size and time limit: are for engines, not for {name}"
+        )
     if not remote and (missing := missing_packages(backend)):
         raise InputError(f"{name}: {missing}")
     model, options = _undo_deviations(backend, model, options)

@@ -52,6 +52,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--python", metavar="PATH", help="the interpreter of an engine's or a trainer's environment"
     )
     add("--ranks", type=int, default=1, metavar="N", help="a serving engine's tensor parallelism")
+    add("--page-size", type=int, metavar="N", help="of a serving engine's cache, in tokens")
     add(
         "--time-limit",
         type=float,
@@ -113,6 +114,7 @@ def run(args: argparse.Namespace) -> int:
             out=args.out or (None if replays else FAILURES),
             python=args.python,
             gradients=args.gradients,
+            page_size=args.page_size,
             ranks=args.ranks,
             time_limit=args.time_limit,
         )

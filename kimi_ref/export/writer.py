@@ -37,6 +37,8 @@ def _check_range(name: str, value: int, least: int, most: int) -> None:
 
 
 def _check_memory(config: Config, part: Part, dtype: torch.dtype, max_tokens: int) -> None:
+    if not hasattr(os, "sysconf"):  # Windows does not say how much there is
+        return
     with torch.device("meta"):
         cache = {} if part.only == "vision" else empty_cache(config.text, max_tokens, dtype)
     shapes = [shape for name, shape in parameter_shapes(config).items() if part.holds(name)]

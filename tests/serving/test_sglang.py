@@ -1,6 +1,7 @@
 """Real SGLang, on the -small presets. Each test starts an engine, which takes some 15 seconds."""
 
 import os
+import re
 import subprocess
 from itertools import permutations
 from pathlib import Path
@@ -20,22 +21,27 @@ MISTAKES = {"decay-clamp": "kda-summed-decay-clamped", "routed-scale": "routed-s
 
 
 @pytest.mark.parametrize(
-    ("release", "ranks"),
+    ("release", "ranks", "page"),
     [
-        ("kimi-k2", 1),
-        ("kimi-k3", 1),
-        *(pytest.param(name, 1, marks=slow) for name in ("kimi-vl", "kimi-k2.5", "kimi-linear")),
-        *(pytest.param(name, 2, marks=slow) for name in ("kimi-k2", "kimi-linear", "kimi-k3")),
+        ("kimi-k2", 1, 64),
+        ("kimi-k3", 1, None),
+        pytest.param("kimi-vl", 1, 16, marks=slow),
+        pytest.param("kimi-k2.5", 1, 32, marks=slow),
+        pytest.param("kimi-linear", 1, 64, marks=slow),
+        *(pytest.param(x, 2, None, marks=slow) for x in ("kimi-k2", "kimi-linear", "kimi-k3")),
     ],
 )
-def test_an_honest_engine_passes_under_real_traffic(release, ranks, engines_python, monkeypatch):
+def test_an_honest_engine_passes_under_real_traffic(
+    release, ranks, page, engines_python, monkeypatch
+):
     monkeypatch.delenv("OMP_NUM_THREADS", False)  # as in a plain shell, where forked ranks hung
     model = kimi_ref.load(f"{release}-small")
     options = {"precision": "bfloat16", "correct": "all", "examples": 0, "ranks": ranks}
-    result = check(model, "sglang", python=engines_python, **options)
+    result = check(model, "sglang", python=engines_python, page_size=page, **options)
     assert result.verdict == "pass", str(result)
     assert result.part == ("the text model" if model.config.vision else None)
-    assert "from the prefix cache: 64; draft tokens rejected: 4" in str(result)
+    reached = r"prefix cache: 64; draft tokens rejected: 4; evictions: [1-9]\d*; preemptions: [1-9]"
+    assert re.search(reached, str(result)), str(result)
     judged = {tap.tap for report in result.reports for tap in report.taps if tap.status == "pass"}
     assert "logits" in judged
     assert sum(tap.endswith(".self_attn") for tap in judged) == model.config.text.layers

@@ -14,7 +14,8 @@ import pytest
 
 import kimi_ref
 from kimi_ref import InputError
-from kimi_ref.backends import Options, Request, Shape, Traffic, check
+from kimi_ref.backends import Capabilities, Options, Request, Shape, Traffic, check
+from kimi_ref.backends.checking.drawing_traffic import standard_traffic
 from kimi_ref.backends.registry import open_backend
 from kimi_ref.cli import main
 
@@ -35,21 +36,28 @@ def synth(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("release", "ranks"),
+    ("release", "ranks", "page"),
     [
-        ("kimi-k2.5", 1),
-        ("kimi-k3", 1),
-        *(pytest.param(name, 1, marks=slow) for name in ("kimi-vl", "kimi-k2", "kimi-linear")),
-        *(pytest.param(name, 2, marks=slow) for name in ("kimi-k2.5", "kimi-k3")),
+        ("kimi-k2.5", 1, 32),
+        ("kimi-k3", 1, None),
+        pytest.param("kimi-vl", 1, None, marks=slow),
+        pytest.param("kimi-k2", 1, 64, marks=slow),
+        pytest.param("kimi-linear", 1, None, marks=slow),
+        *(pytest.param(name, 2, None, marks=slow) for name in ("kimi-k2.5", "kimi-k3")),
     ],
 )
-def test_an_honest_engine_passes_under_real_traffic(release, ranks, engines_python):
+def test_an_honest_engine_passes_under_real_traffic(release, ranks, page, engines_python):
     model = kimi_ref.load(f"{release}-small")
     options = {"precision": "bfloat16", "correct": "all", "examples": 0, "ranks": ranks}
-    result = check(model, "vllm", python=engines_python, **options)
+    result = check(model, "vllm", python=engines_python, page_size=page, **options)
     assert (result.verdict, result.part) == ("pass", None), str(result)
-    shared = 64 + (528 if model.config.text.kda else 0)
-    assert f"from the prefix cache: {shared}; draft tokens rejected: 4" in result.notes[-1]
+    counts = {
+        what: int(n.replace(",", ""))
+        for what, n in re.findall(r"(\w+): ([\d,]+)", result.notes[-1])
+    }
+    assert counts["cache"] >= 64 + (528 if model.config.text.kda else 0)
+    assert counts["rejected"] == 4
+    assert min(counts["evictions"], counts["preemptions"]) > 0
     judged = {tap.tap for report in result.reports for tap in report.taps if tap.status == "pass"}
     assert "logits" in judged
     assert sum(tap.endswith(".self_attn") for tap in judged) == model.config.text.layers
@@ -66,7 +74,9 @@ def test_drawn_traffic_raises_no_false_alarm(release, dtype, engines_python):
 
 
 @slow
-def test_images_may_be_encoded_out_of_turn_and_beside_drafts(synth, engines_python):
+def test_images_may_be_encoded_out_of_turn_and_beside_drafts(synth, engines_python, monkeypatch):
+    # The recording says whose each picture is, so it needs no putting in order.
+    monkeypatch.setattr("kimi_ref.backends.serving.backend.in_request_order", lambda _, x: x)
     model = kimi_ref.load(synth("kimi-k3", "--layers=4", "--vision-layers=1"))
     # The first prompt is split where its state is cached, and so before its image.
     late, early = Request(shared=16, tokens=2, grids=[(1, 2, 2)]), Request(grids=[(2, 2, 4)])
@@ -123,7 +133,8 @@ def test_bugs_in_rolling_back_and_in_the_prefix_cache_are_located(checkout, synt
     )
     model = kimi_ref.load(synth("kimi-linear", "--layers=4", "--experts=4"))
     options = {"precision": "bfloat16", "correct": "all", "examples": 0, "shrink": False}
-    mixed, warm, drafts, _ = check(model, "vllm", python=engines_python, **options).runs
+    cases = standard_traffic(model.config, Capabilities(drafts=True, prefix_block=16))
+    mixed, warm, drafts = check(model, "vllm", python=engines_python, cases=cases, **options).runs
     assert mixed.verdict == "pass"
     assert warm.report.first_failure == drafts.report.first_failure == "model.layers.0.self_attn"
     assert warm.report.pattern[0] == (
@@ -133,6 +144,31 @@ def test_bugs_in_rolling_back_and_in_the_prefix_cache_are_located(checkout, synt
     assert drafts.report.pattern[0] == (
         "first wrong at request 0, pass 2, position 15, just after rejected drafts"
     )
+
+
+def test_a_cache_that_is_lost_at_a_preemption_is_located(checkout, synth, engines_python):
+    checkout(  # an evicted block keeps its hash, so its owner resumes from another's tokens
+        "v1/core/block_pool.py",
+        "if block.block_hash is not None:\n                        self._maybe_evict_cached_block(block)",
+        "block.reset_hash()",
+    )
+    model = kimi_ref.load(synth("kimi-k2", "--layers=1"))
+    both = [Request(tokens=15, steps=5)] * 2
+    cases = [Traffic(requests=both), Traffic(requests=both, cramped=True)]
+    roomy, cramped = check(model, "vllm", python=engines_python, cases=cases, shrink=False).runs
+    assert roomy.verdict == "pass"
+    assert cramped.report.first_failure == "model.layers.0.self_attn"
+    assert cramped.report.pattern[0].startswith("first wrong at request 1, pass")
+
+
+def test_an_error_in_an_untested_version_is_no_verdict(
+    checkout, synth, engines_python, monkeypatch
+):
+    checkout("v1/core/sched/scheduler.py", "class Scheduler(", "1 / 0\nclass Scheduler(")
+    model = kimi_ref.load(synth("kimi-k2", "--layers=1"))
+    monkeypatch.setattr("kimi_ref.backends.vllm.backend.Vllm.tested", "0.1.0")
+    with pytest.raises(InputError, match=r"tested with 0\.1\.0.* no verdict.* http://HOST:PORT"):
+        check(model, "vllm", python=engines_python, cases=[PLAINEST])
 
 
 def processes_in(group):

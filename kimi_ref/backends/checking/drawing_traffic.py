@@ -29,13 +29,24 @@ def standard_traffic(config: Config, able: Capabilities, seed: int = 0) -> list[
         Request(shared=block, tokens=3),
         Request(shared=block, tokens=2, steps=1, delay=ALONE),
     )
-    wanted = [Traffic(requests=mixed, chunk=10), Traffic(requests=warm)]
+    wanted = [
+        Traffic(requests=mixed, chunk=10),
+        Traffic(requests=warm, shared_grids=((1, a, 2 * b),)),
+    ]
+    if able.chunk_unit > 1:
+        wanted.append(Traffic(requests=(Request(tokens=able.chunk_unit + 3),), chunk=1))
     if able.drafts:
         wanted.append(Traffic(requests=(Request(tokens=12, steps=6),), drafts=4, kept=2))
     if able.state_page:  # a prefix that fills a page, and ends in the next
         shared = able.state_page + able.prefix_block
         long = (Request(shared=shared, tokens=3), Request(shared=shared, steps=1, delay=1))
         wanted.append(Traffic(requests=long))
+    if able.page:  # both need another page at their second step, so one must give way
+        filling = Request(tokens=-(-8 // able.page) * able.page - 1, steps=4)
+        # An earlier request leaves one page to evict. A long page would cost too much for that.
+        earlier = (Request(tokens=able.page), replace(filling, delay=ALONE))
+        both = (*earlier, filling) if able.page <= block else (filling, filling)
+        wanted.append(Traffic(requests=both, cramped=True))
     return [replace(traffic, seed=seed).within(able, config) for traffic in wanted]
 
 
@@ -79,6 +90,8 @@ def without_one(traffic: Traffic) -> Iterator[Traffic]:
         yield replace(traffic, requests=(replace(first, delay=0), *others))
     yield replace(traffic, drafts=0, kept=0)
     yield replace(traffic, chunk=0)
+    yield replace(traffic, cramped=False)
+    yield replace(traffic, shared_grids=())
     yield replace(traffic, requests=tuple(replace(r, shared=0) for r in requests))
     for n, request in enumerate(requests):
         yield _with_request(traffic, n, "steps", 0)

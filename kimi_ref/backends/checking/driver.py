@@ -81,6 +81,7 @@ def _shapes(
     backend: Backend, cases: Iterable[Shape | Traffic] | None, count: int, seed: int, trains: bool
 ) -> list[Shape | Traffic]:
     shapes: list[Shape | Traffic]
+    backend.load()
     config, able = backend.model.config, backend.capabilities
     able = replace(able, steps=False, chunks=False) if trains else able
     if cases is None:
@@ -112,6 +113,7 @@ def check(
     python: str | os.PathLike[str] | None = None,
     ranks: int = 1,
     time_limit: float | None = None,
+    page_size: int | None = None,
     gradients: bool = False,
 ) -> CheckResult:
     """Run a backend or an artifact on many shapes, and judge each run against the golden model.
@@ -134,6 +136,7 @@ def check(
         ranks: how many tensor-parallel ranks a serving engine runs.
         time_limit: the seconds that a serving engine has to load and for each run, or that a
             server has for each reply (600).
+        page_size: the tokens in a page of a serving engine's cache, if not the engine's choice.
         gradients: run a trainer's backward pass too, and judge its loss and its gradients.
     """
     require_golden(model)
@@ -150,6 +153,8 @@ def check(
         raise InputError(f"{out}: a file is in the way of the folder for failures")
     if ranks < 1:
         raise InputError(f"ranks: expected 1 or more, got {ranks}")
+    if page_size is not None and not 1 <= page_size <= 1024:
+        raise InputError(f"page size: expected 1 to 1,024 tokens, got {page_size}")
     if time_limit is not None and not time_limit > 0:
         raise InputError(f"time limit: expected a positive number of seconds, got {time_limit}")
     declared = checked_declarations(declare)
@@ -161,20 +166,14 @@ def check(
         ranks=ranks,
         time_limit=time_limit,
         gradients=gradients,
+        page_size=page_size,
     )
     if is_address(target):
-        if (
-            backend
-            or correct
-            or names
-            or cases
-            or python
-            or ranks > 1
-            or given_examples
-            or gradients
-        ):
+        unused = backend, correct, names, cases, python, given_examples, gradients, page_size
+        if any(unused) or ranks > 1:
             raise InputError(
-                "a server takes no backend, correct, names, examples, python, ranks or gradients"
+                "a server takes no backend, correct, names, examples, python, ranks, page size "
+                "or gradients"
             )
         folder = None if out is None else Path(out)
         asked = options.precision, declared, seed, inputs, folder, time_limit
@@ -184,8 +183,8 @@ def check(
         runner = open_backend(name, model, artifact, options)
     elif backend or options.corrections or options.names:
         raise InputError("backend, correct and names: cannot apply to a backend that is open")
-    elif python or ranks > 1 or time_limit:
-        raise InputError("python, ranks and time limit: cannot apply to a backend that is open")
+    elif python or ranks > 1 or time_limit or page_size:
+        raise InputError("python, ranks, page size and time limit: are for opening a backend")
     elif (runner := target).model is not model:
         raise InputError(f"model: is not the one that {target.name} was opened with")
 

@@ -76,6 +76,7 @@ def replay_command(backend: Backend, declare: Sequence[str], dump: Path) -> str 
     words += ["--gradients"] if options.gradients else []
     words += [f"--python={options.python}"] if options.python else []
     words += [f"--ranks={options.ranks}"] if options.ranks > 1 else []
+    words += [f"--page-size={options.page_size}"] if options.page_size else []
     words += [f"--time-limit={options.time_limit:g}"] if options.time_limit else []
     if options.names:
         with staged(names := dump.with_suffix(".names.json")) as scratch:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 
+import torch
 from torch import Tensor
 
 from kimi_ref.backends.base import Capabilities
@@ -42,9 +43,12 @@ class Traffic:
     drafts: int = 0  # the most tokens that n-gram speculation proposes at a time
     kept: int = 0  # of each draft, the tokens that the answer agrees with
     seed: int = 0
+    shared_grids: tuple[Grid, ...] = ()  # pictures that come first in each request that shares
+    cramped: bool = False  # the cache runs out of pages once the last request has started
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "requests", tuple(self.requests))
+        object.__setattr__(self, "shared_grids", tuple(map(tuple, self.shared_grids)))
         if not self.requests or self.chunk < 0 or not 0 <= self.kept <= self.drafts:
             raise InputError(f"{self!r}: needs a request, and no more tokens kept than drafted")
         check_limit("tokens", sum(r.shared + r.tokens + r.steps for r in self.requests), "tokens")
@@ -53,6 +57,8 @@ class Traffic:
         parts = [*map(str, self.requests)]
         parts += [f"passes of at most {self.chunk}"] * bool(self.chunk)
         parts += [f"drafts of {self.drafts} with {self.kept} kept"] * bool(self.drafts)
+        parts += ["a picture in the shared prefix"] * bool(self.shared_grids)
+        parts += ["a full cache"] * self.cramped
         return "; ".join(parts)
 
     def length(self, config: Config) -> int:
@@ -64,7 +70,7 @@ class Traffic:
 
     def _workload(self, config: Config) -> Workload:
         jobs = (self._job(config, n, request) for n, request in enumerate(self.requests))
-        return Workload(tuple(jobs), self.chunk, self.drafts)
+        return Workload(tuple(jobs), self.chunk, self.drafts, self.cramped)
 
     def _job(self, config: Config, n: int, request: Request) -> Job:
         def text(count: int, stream: int) -> list[int]:
@@ -74,6 +80,10 @@ class Traffic:
         own = Shape(tokens=request.tokens, grids=request.grids, seed=self.seed + 2 * n + 1)
         drawn, images = own.inputs(config), []
         prompt = text(request.shared, 0) + drawn["input_ids"][0].tolist()
+        if request.shared and self.shared_grids:
+            common = Shape(grids=self.shared_grids, seed=self.seed).inputs(config)
+            prompt = common.pop("input_ids")[0].tolist() + prompt
+            drawn = {n: torch.cat([x, drawn[n]]) if n in drawn else x for n, x in common.items()}
         answer = text(request.steps + 1, 2 * n + 2)
         if self.drafts:
             # Quotes from the prompt: each calls up a draft, and then leaves it by skipping a word.
@@ -83,7 +93,7 @@ class Traffic:
             words = [token for token in prompt[start:] if token not in prompt[:start]] or answer
             quotes = (divmod(at, self.kept + 1) for at in range(len(answer)))
             answer = [words[(quote * (self.kept + 2) + at) % len(words)] for quote, at in quotes]
-        if request.grids:
+        if "grid_thws" in drawn:
             images = placed_images(config, prompt, drawn["pixel_values"], drawn["grid_thws"])
         return Job(prompt, answer, request.delay, tuple(images))
 
@@ -93,4 +103,7 @@ class Traffic:
             replace(r, grids=Shape(grids=r.grids).within(able, config).grids) for r in self.requests
         )
         drafts, kept = (self.drafts, self.kept) if able.drafts else (0, 0)
-        return replace(self, requests=tuple(requests), drafts=drafts, kept=kept)
+        shared = Shape(grids=self.shared_grids).within(able, config).grids
+        return replace(
+            self, requests=tuple(requests), drafts=drafts, kept=kept, shared_grids=shared
+        )

@@ -43,7 +43,7 @@ def runner_locals() -> Mapping[str, Any]:
                 return found
     raise InputError(
         "traffic: vLLM's model runner is not calling this model, or its batch is not laid out as "
-        "in 0.35. Give record a `traffic` of your own"
+        "in 0.36. Give record a `traffic` of your own"
     )
 
 
@@ -70,11 +70,15 @@ def segments(_: Mapping[str, Any]) -> list[Segment] | None:
         return None
     runner, batch = caller["self"], caller["input_batch"]
     edges, logits = batch.query_start_loc.tolist(), batch.cu_num_logits.diff().tolist()
-    found = []
+    encoded = getattr(caller.get("scheduler_output"), "scheduled_encoder_inputs", {})
+    pictures, found = [name for name, items in encoded.items() for _ in items], []
     for n, name in enumerate(batch.req_ids):
         index, rows = int(batch.idx_mapping_np[n]), slice(edges[n], edges[n + 1])
         start, fed = int(runner.req_states.num_computed_tokens.gpu[index]), batch.input_ids[rows]
         tokens = runner.req_states.all_token_ids.gpu[index, :start].tolist() + fed.tolist()
         slots: Any = _slots(runner, index, len(tokens))
-        found.append(Segment(request_number(name), start, len(fed), tokens, slots, logits[n]))
+        media = [place for place, owner in enumerate(pictures) if owner == name]
+        found.append(
+            Segment(request_number(name), start, len(fed), tokens, slots, logits[n], media)
+        )
     return found

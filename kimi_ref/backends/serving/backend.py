@@ -1,11 +1,13 @@
 """The base of backends that run a serving engine, in a process and an environment of its own."""
 
+import os
 import re
 import shutil
 import sys
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict
+from contextlib import suppress
+from dataclasses import asdict, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, ClassVar
@@ -52,6 +54,8 @@ class ServingBackend(Backend):
     ) -> None:
         super().__init__(model, artifact, options)
         self.precision = precision = self.options.precision or self.precisions[0]
+        if os.name != "posix":
+            raise InputError(f"{self.name}: is started only on Linux and macOS; check its server")
         if precision not in self.precisions:
             raise InputError(f"precision: {self.name} runs in {', '.join(self.precisions)}")
         if (heads := model.config.text.mla.heads) % self.options.ranks:
@@ -77,7 +81,15 @@ class ServingBackend(Backend):
         self.capabilities = Capabilities(traffic=True, steps=True, max_tokens=MAX_TOKENS)
         folder = str(self.checkpoint(Path(self._scratch.name) / "checkpoint"))
         ranks, corrections = self.options.ranks, list(self.options.corrections)
-        self._setup = Setup(folder, precision, self.interpreted, ranks, corrections, MAX_TOKENS)
+        self._setup = Setup(
+            folder,
+            precision,
+            self.interpreted,
+            ranks,
+            corrections,
+            MAX_TOKENS,
+            self.options.page_size,
+        )
 
     def checkpoint(self, unused: Path) -> Path:
         """The folder that the engine loads: the user's own, or else one written at `unused`."""
@@ -105,7 +117,7 @@ class ServingBackend(Backend):
         try:
             return self._worker.ask(method, self._time_limit, **arguments)
         except EngineError as error:
-            untested = self._version.partition("+")[0] != self.tested
+            untested = self.tested and self._version.partition("+")[0] != self.tested
             if not (untested or _OUR_CODE.match(str(error))):
                 raise
             advice = "serve it and check http://HOST:PORT" if self.serves else "use `record`"
@@ -123,11 +135,15 @@ class ServingBackend(Backend):
         if not self._loaded:
             try:
                 setup = asdict(self._setup)
-                self._ask("load", engine=self.engine, setup=setup)
+                sizes = self._ask("load", engine=self.engine, setup=setup)
             except (EngineError, TimeoutError) as error:
                 self._cannot_load = type(error)(f"while loading: {error}")
                 raise self._cannot_load from error
-            self._loaded = True
+            self._loaded, self.capabilities = True, replace(self.capabilities, **sizes)
+
+    def load(self) -> None:
+        with suppress(EngineError, TimeoutError):  # each run reports it
+            self._load()
 
     def run(self, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
         workload = checked_workload(self, inputs)
@@ -137,11 +153,13 @@ class ServingBackend(Backend):
             asked, written = folder / "workload.safetensors", folder / "trace.safetensors"
             save_file(workload.tensors(), asked)
             paths = {"workload": str(asked), "trace": str(written)}
-            self._stand_ins.update(self._ask("serve", **paths)["stand_ins"])
+            reply = self._ask("serve", **paths)
+            self._stand_ins.update(reply["stand_ins"])
             trace = in_request_order(workload, self.read(written))
         finally:
             shutil.rmtree(folder, ignore_errors=True)
         self._reached.update(tally(workload, trace))
+        self._reached.update(reply["events"])
         return trace
 
     def weights(self) -> Path | None:

@@ -40,7 +40,8 @@ def in_request_order(workload: Workload, trace: dict[str, Tensor]) -> dict[str, 
                 return torch.cat([value.split(sizes)[item] for item in order])
         return value
 
-    return {name: reordered(value) if is_media(name) else value for name, value in trace.items()}
+    kept = ((name, value) for name, value in trace.items() if name != "media_requests")
+    return {name: reordered(value) if is_media(name) else value for name, value in kept}
 
 
 def tally(workload: Workload, trace: Mapping[str, Tensor]) -> Counter[str]:

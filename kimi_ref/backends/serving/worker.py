@@ -31,13 +31,17 @@ class Setup:
     ranks: int  # tensor-parallel
     corrections: list[str]  # the deviations to repair
     max_tokens: int  # of one request
+    page_size: int | None = None  # of the cache; None leaves it to the engine
 
 
 class Engine(Protocol):
     """Built from a `Setup`. It raises `InputError` for what it never claimed to run."""
 
-    def serve(self, workload: Workload, trace: Path) -> None:
-        """Run from an empty cache, so that a failure replays alone, and write the trace."""
+    def serve(self, workload: Workload, trace: Path) -> dict[str, int] | None:
+        """Run from an empty cache, so that a failure replays alone, and write the trace.
+
+        It may count events that no trace shows, such as evictions.
+        """
 
 
 class Worker:
@@ -48,6 +52,8 @@ class Worker:
     def describe(self, package: str) -> dict[str, Any]:
         if absent := [name for name in (package, "torch") if not find_spec(name)]:
             raise InputError(f"{sys.executable} has no {' and no '.join(absent)}")
+        # The usual check starts CUDA, which no process that is forked later could then use.
+        os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
         import torch
 
         try:
@@ -59,15 +65,15 @@ class Worker:
     def load(self, engine: str, setup: dict[str, Any]) -> dict[str, Any]:
         module, _, name = engine.partition(":")
         self.engine = getattr(import_module(module), name)(Setup(**setup))
-        return {}
+        return getattr(self.engine, "sizes", {})  # those of `Capabilities` that it chose
 
     def serve(self, workload: str, trace: str) -> dict[str, Any]:
         from safetensors.torch import load_file
 
         from kimi_ref.backends.serving.workload import Workload
 
-        self.engine.serve(Workload.of(load_file(workload)), Path(trace))
-        return {"stand_ins": sorted(stand_ins.USED)}
+        events = self.engine.serve(Workload.of(load_file(workload)), Path(trace))
+        return {"stand_ins": sorted(stand_ins.USED), "events": events or {}}
 
     def step(self, inputs: str, trace: str) -> dict[str, Any]:
         """For a trainer, which takes batches."""

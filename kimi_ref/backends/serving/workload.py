@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from itertools import accumulate, groupby, pairwise
 
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor
 
 PREFIX = "workload."  # of the names under which a workload travels among a run's inputs
+CRAMPED_PASSES = 3
 
 
 @dataclass(frozen=True)
@@ -44,8 +46,14 @@ class Workload:
     jobs: tuple[Job, ...]
     chunk: int = 0  # the most tokens in one pass; 0 for no limit
     drafts: int = 0  # the most tokens that n-gram speculation proposes at a time
+    cramped: bool = False  # the cache runs out of pages once the last job has started
 
-    def drive(self, submit: Callable[[int, Job], None], step: Callable[[], bool]) -> None:
+    def drive(
+        self,
+        submit: Callable[[int, Job], None],
+        step: Callable[[], bool],
+        without_free_pages: Callable[[], AbstractContextManager[None]] = nullcontext,
+    ) -> None:
         """Submit each job in its turn. `step` runs one pass, and says whether work is left."""
         busy = False
         for n, job in enumerate(self.jobs):
@@ -53,7 +61,10 @@ class Workload:
                 busy = busy and step()
             submit(n, job)
             busy = True
-        while step():
+        if self.cramped and self.jobs[1:] and (busy := step()):
+            with without_free_pages():
+                busy = all(step() for _ in range(CRAMPED_PASSES))
+        while busy and step():
             pass
 
     def tensors(self) -> dict[str, Tensor]:
@@ -65,6 +76,7 @@ class Workload:
             "delays": [job.delay for job in self.jobs],
             "chunk": [self.chunk],
             "drafts": [self.drafts],
+            **({"cramped": [1]} if self.cramped else {}),
         }
         found = {name: torch.tensor(values) for name, values in lists.items()}
         if images:
@@ -102,7 +114,7 @@ class Workload:
             )
         )
         ((chunk, drafts),) = rows("chunk", "drafts")
-        return cls(tuple(jobs), chunk, drafts)
+        return cls(tuple(jobs), chunk, drafts, PREFIX + "cramped" in tensors)
 
 
 def workload_names(inputs: Mapping[str, Tensor]) -> list[str]:

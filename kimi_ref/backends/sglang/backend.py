@@ -9,14 +9,13 @@ from kimi_ref.backends.deviation import Deviation
 from kimi_ref.backends.serving.backend import ServingBackend
 from kimi_ref.errors import InputError
 from kimi_ref.model import Kimi
-from kimi_ref.parity.probes.idle import KERNEL_CHUNK
 
 MIX_BLOCK = 1024  # the channels that SGLang's Triton kernel mixes at a time
 
 
 class SGLang(ServingBackend):
     name = "sglang"
-    packages = ("sglang",)
+    packages, tested = ("sglang",), "1.0.1"
     engine = "kimi_ref.backends.sglang.engine:SGLangEngine"
     releases = ("kimi-vl", "kimi-k2", "kimi-k2.5", "kimi-linear", "kimi-k3", "kimi-k3.1")
     deviations = (
@@ -51,10 +50,7 @@ class SGLang(ServingBackend):
             )
         if text.indexer:
             self.declare = ("fp8-kv-cache",)
-        # KDA's state is saved for reuse only at the end of a kernel's chunk. Otherwise any
-        # prefix is reused, and a few tokens show it.
-        block = KERNEL_CHUNK if text.kda else 4
-        self.capabilities = replace(self.capabilities, drafts=True, prefix_block=block)
+        self.capabilities = replace(self.capabilities, drafts=True)
 
     def notes(self) -> Iterator[str]:
         yield from super().notes()

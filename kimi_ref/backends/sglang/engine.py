@@ -23,24 +23,24 @@ BRANCHES = (".self_attn", ".mlp", ".block_sparse_moe")
 _rank: Any = None  # in a rank's process
 
 
-def _build(number: int, setup: Setup, drafts: int, store: Path) -> None:
+def _build(number: int, setup: Setup, drafts: int, store: Path) -> dict[str, int]:
     from kimi_ref.backends.sglang.rank import SGLangRank
 
     global _rank
     _rank = SGLangRank(setup, drafts, number, store)
+    return _rank.sizes()
 
 
-def _serve(number: int, workload: Workload, traces: list[Path]) -> None:
-    _rank.serve(workload, traces[number])
+def _serve(number: int, workload: Workload, traces: list[Path]) -> dict[str, int]:
+    return _rank.serve(workload, traces[number])
 
 
-def _in_rank(task: Callable[..., None], *arguments: Any) -> set[str]:
+def _in_rank(task: Callable[..., Any], *arguments: Any) -> tuple[Any, set[str]]:
     try:
-        task(*arguments)
+        return task(*arguments), stand_ins.USED
     except Exception as error:
         vars(error)["raised_at"] = raised_at(error)  # its traceback stays in this process
         raise
-    return stand_ins.USED
 
 
 def _merge(traces: list[Path], merged: Path) -> None:
@@ -74,16 +74,18 @@ class SGLangEngine:
             ProcessPoolExecutor(1, context, keep_on_loopback) for _ in range(self._setup.ranks)
         ]
         self._drafts = drafts
-        self._on_every_rank(_build, self._setup, drafts, Path(mkdtemp(), "store"))
+        self.sizes = self._on_every_rank(_build, self._setup, drafts, Path(mkdtemp(), "store"))
 
-    def _on_every_rank(self, task: Callable[..., None], *arguments: Any) -> None:
+    def _on_every_rank(self, task: Callable[..., Any], *arguments: Any) -> dict[str, int]:
         started = [rank.submit(_in_rank, task, n, *arguments) for n, rank in enumerate(self._ranks)]
         for ended in as_completed(started):  # the others wait for ever on a rank that raised
-            stand_ins.USED.update(ended.result())
+            stand_ins.USED.update(ended.result()[1])
+        return started[0].result()[0]
 
-    def serve(self, workload: Workload, trace: Path) -> None:
+    def serve(self, workload: Workload, trace: Path) -> dict[str, int]:
         if workload.drafts != self._drafts:
             self._start(workload.drafts)
         traces = [trace.with_stem(f"rank{n}") for n in range(len(self._ranks))]
-        self._on_every_rank(_serve, workload, traces)
+        events = self._on_every_rank(_serve, workload, traces)
         _merge(traces, trace)
+        return events

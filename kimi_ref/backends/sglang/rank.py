@@ -5,7 +5,10 @@ Requests go in as the tokenizer would send them, so there is no server.
 
 import os
 from array import array
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +19,7 @@ from sglang.srt.server_args import PortArgs, ServerArgs
 
 from kimi_ref.backends.recording import record
 from kimi_ref.backends.serving import stand_ins
+from kimi_ref.backends.serving.events import counting, no_events
 from kimi_ref.backends.serving.worker import Setup
 from kimi_ref.backends.serving.workload import Job, Workload
 from kimi_ref.backends.sglang.batches import batch_segments, dictate
@@ -29,6 +33,7 @@ STATES_PER_REQUEST = 5  # of KDA: its own, and those that it saves for the prefi
 
 def _arguments(setup: Setup, drafts: int) -> dict[str, Any]:
     pool = 2 * setup.max_tokens
+    single_tokens = setup.page_size == 1 or (setup.interpreted and not setup.page_size)
     arguments = {
         "model_path": setup.checkpoint,
         "dtype": setup.precision,
@@ -47,11 +52,14 @@ def _arguments(setup: Setup, drafts: int) -> dict[str, Any]:
     }
     if setup.interpreted:
         arguments |= {"device": "cpu", "attention_backend": "triton"}
+    if setup.page_size:
+        arguments["page_size"] = setup.page_size
     if drafts:
         arguments |= {
             "speculative_algorithm": "NGRAM",
             "speculative_num_draft_tokens": drafts + 1,  # it counts the token before them
-            "speculative_ngram_max_bfs_breadth": 2,
+            # It verifies a tree only in pages of one token. On a GPU, the page is its own choice.
+            "speculative_ngram_max_bfs_breadth": 2 if single_tokens else 1,
         }
     return arguments
 
@@ -96,6 +104,26 @@ class SGLangRank:
         for name in REPAIRS.keys() & setup.corrections:
             REPAIRS[name](self.runner.model)
 
+    def sizes(self) -> dict[str, int]:
+        """KDA's state is saved for reuse only at the end of a kernel's chunk. Otherwise any page
+        is reused, and a few tokens show it."""
+        page, has_kda = (
+            self.scheduler.page_size,
+            hasattr(self.runner.req_to_token_pool, "mamba_pool"),
+        )
+        return {"page": page, "chunk_unit": page, "prefix_block": max(page, 64 if has_kda else 4)}
+
+    @contextmanager
+    def _without_free_pages(self, events: Counter[str]) -> Iterator[None]:
+        pages, cache = self.scheduler.token_to_kv_pool_allocator, self.scheduler.tree_cache
+        taken = pages.alloc(pages.available_size())
+        with (
+            counting(events, "evictions", cache, "evict", lambda x: x.num_tokens_evicted > 0),
+            counting(events, "preemptions", scheduler, "retract_decode", lambda x: len(x[0])),
+        ):
+            yield
+        pages.free(taken)
+
     @staticmethod
     def _state_cache(setup: Setup) -> dict[str, str]:
         """SGLang's default way to save KDA's states, which it drops with the overlap schedule."""
@@ -131,9 +159,10 @@ class SGLangRank:
             for layers in (*states.mamba_cache.conv, states.mamba_cache.temporal):
                 layers[:, 1:].fill_(1)
 
-    def serve(self, workload: Workload, trace: Path) -> None:
+    def serve(self, workload: Workload, trace: Path) -> dict[str, int]:
         self._empty_cache()
-        self.scheduler.chunked_prefill_size = workload.chunk or self._most
+        page, events = self.scheduler.page_size, no_events()
+        self.scheduler.chunked_prefill_size = -(-(workload.chunk or self._most) // page) * page
         model, slots = self.runner.model, self.runner.req_to_token_pool.req_to_token
         segments: list[Segment] = []
 
@@ -147,4 +176,5 @@ class SGLangRank:
             return output
 
         with record(model, trace, traffic=traffic), wrap_forward(model, answer):
-            workload.drive(self._submit, self._step)
+            workload.drive(self._submit, self._step, partial(self._without_free_pages, events))
+        return events

@@ -1,4 +1,4 @@
-"""vLLM 0.35, with its own scheduler, paged cache and model classes."""
+"""vLLM, with its own scheduler, paged cache and model classes."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -7,17 +7,15 @@ from typing import ClassVar
 from kimi_ref.backends.base import Options
 from kimi_ref.backends.deviation import Deviation, embedded_pads
 from kimi_ref.backends.serving.backend import ServingBackend
-from kimi_ref.backends.vllm.engine import PREFIX_BLOCK
 from kimi_ref.errors import InputError
 from kimi_ref.model import Kimi
 
 NO_SPARSE_MLA = "K3.1 needs a GPU: its indexer and its sparse attention are compiled kernels"
-STATE_PAGE = 512  # of the -small presets in 16 bits: as many tokens as take the room of one state
 
 
 class Vllm(ServingBackend):
     name = "vllm"
-    packages = ("vllm",)
+    packages, tested = ("vllm",), "0.36.0"
     releases = ("kimi-vl", "kimi-k2", "kimi-k2.5", "kimi-linear", "kimi-k3", "kimi-k3.1")
     deviations = (
         embedded_pads("kimi-k2.5", "kimi-k3", "kimi-k3.1"),
@@ -30,7 +28,10 @@ class Vllm(ServingBackend):
     # In float16 it divides the residual stream by the routed scale, so no layer's tap is ours.
     precisions = ("float32", "bfloat16")
     engine = "kimi_ref.backends.vllm.engine:VllmEngine"
-    environment: ClassVar = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}  # we set the scheduler's budget
+    environment: ClassVar = {
+        "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # we set the scheduler's budget
+        "VLLM_WORKER_MULTIPROC_METHOD": "spawn",  # CUDA does not survive a fork
+    }
 
     def __init__(
         self, model: Kimi, artifact: Path | None = None, options: Options | None = None
@@ -47,6 +48,4 @@ class Vllm(ServingBackend):
             images=vision is not None,
             clips=vision is not None and vision.max_frames > 1,
             drafts=True,
-            prefix_block=PREFIX_BLOCK,
-            state_page=STATE_PAGE if model.config.text.kda else 0,
         )

@@ -32,6 +32,8 @@ _ENVIRONMENT = {
 
 def _configure(_: type, config: Any) -> None:
     """In place of the CPU platform's, which turns off chunked prefill and prefix caching."""
+    # A GPU's worker sets this scratch memory up, and KDA's kernels ask for it.
+    import_module("vllm.v1.worker.workspace").init_workspace_manager(torch.device("cpu"))
     config.parallel_config.worker_cls = "vllm.v1.worker.cpu_worker.CPUWorker"
     config.scheduler_config.async_scheduling = False
     config.compilation_config.cudagraph_capture_sizes = []

@@ -14,6 +14,7 @@ from kimi_ref.parity.dumps.inputs import input_names
 from kimi_ref.parity.dumps.metadata import AUTOCAST, Notes
 from kimi_ref.parity.dumps.micro_batches import are_data_parallel, join_data_parallel
 from kimi_ref.parity.dumps.names import NameMap, Names
+from kimi_ref.parity.dumps.nodes import RECEIVED_IDS, join_nodes
 from kimi_ref.parity.dumps.shards import Shards, merge_ranks
 from kimi_ref.parity.dumps.sources import Saved, read_source
 from kimi_ref.parity.dumps.steps import join_passes
@@ -122,7 +123,7 @@ def open_dump(
     """Open a dump without reading its tensors.
 
     Args:
-        source: a mapping, a file or a folder, or a list with one of those for each rank.
+        source: a mapping, a file or a folder, or a list with one for each rank or node.
         names: the dump's names -> taps: a mapping, a JSON file, the name of an engine, or a
             list of those, in which later lines replace earlier ones.
         shards: a glob of names -> the axis along which the ranks split them, "sum" or "first".
@@ -143,6 +144,8 @@ def open_dump(
             for passes in one.ranks
         ]
         wholes = [passes[0] for passes in ranks if len(passes) == 1]
+        if any(RECEIVED_IDS in entries for entries in wholes[1:]):
+            return Dump(where, join_nodes(wholes, notes.set_aside), notes)
         if wholes[1:] and shards in (None, {}, {LOSS: "sum"}) and are_data_parallel(wholes):
             return Dump(where, join_data_parallel(wholes, summed=bool(shards)), notes)
         passes = merge_ranks(ranks, shards)

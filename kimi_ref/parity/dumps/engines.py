@@ -1,6 +1,6 @@
 """The shipped name maps.
 
-Those for vLLM 0.35.0 and SGLang 1.0.1 are tested against those engines. TensorRT-LLM's were written
+Those for vLLM 0.36.0 and SGLang 1.0.1 are tested against those engines. TensorRT-LLM's were written
 from the source of its PyTorch models, and have never been run against it. An engine's module often
 has a release's name and another meaning, so a map lists the names that are safe and sets the others
 aside.

@@ -22,7 +22,14 @@ from kimi_ref.parity.dumps.entry import (
     is_media,
     join_calls,
 )
-from kimi_ref.parity.dumps.traffic import Segment, check_segments, link_rows, number_requests
+from kimi_ref.parity.dumps.nodes import RECEIVED_IDS
+from kimi_ref.parity.dumps.traffic import (
+    RECEIVED,
+    Segment,
+    check_segments,
+    link_rows,
+    number_requests,
+)
 
 _DESCRIBED = ("input_ids", "attention_mask", "position_ids", "cu_seqlens", "logit_positions")
 
@@ -152,14 +159,23 @@ def join_traffic(
     passes = [_described(*pair, n) for n, pair in enumerate(zip(entries, segments, strict=True))]
     ids = _ids(passes)
     requests, flat = number_requests(segments), [s for found in segments for s in found]
-    last_rows = (end - 1 for end in accumulate(s.length for s in flat))
-    owners = [requests[row] for s, row in zip(flat, last_rows, strict=True) for _ in range(s.media)]
+    firsts = list(accumulate((s.length for s in flat), initial=0))
+    owners, row = list[int](), iter(firsts)
+    for found in segments:
+        own = [(s.media, requests[next(row)]) for s in found]
+        placed = [(n, who) for x, who in own for n in ([0] * x if isinstance(x, int) else x)]
+        owners += [who for _, who in sorted(placed, key=lambda pair: pair[0])]
+    previous = link_rows(segments, None if ids is None else ids.tolist())
+    sent = [
+        s.tokens[: s.start] for s, n in zip(flat, firsts, strict=False) if previous[n] == RECEIVED
+    ]  # type: ignore[index]
     inputs = {
         "input_ids": ids,
-        "previous_rows": torch.tensor(link_rows(segments, None if ids is None else ids.tolist())),
+        "previous_rows": torch.tensor(previous),
         "request_ids": torch.tensor(requests),
         "media_requests": torch.tensor(owners) if owners else None,
         "step_lengths": torch.tensor(lengths),
+        RECEIVED_IDS: torch.tensor([x for tokens in sent for x in (*tokens, -1)]) if sent else None,
     }
     joined = {name: Entry.of(name, x) for name, x in inputs.items() if x is not None}
     for name in dict.fromkeys(name for found in entries for name in found):

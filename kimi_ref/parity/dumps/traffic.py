@@ -10,6 +10,11 @@ from typing import NamedTuple
 from kimi_ref.errors import InputError
 
 NO_ROW = -1
+RECEIVED = -2  # in place of a row that another node computed, and sent the cache of
+UNRECORDED_PREFIX = (
+    "a request continues from a cache, but no recorded rows lead there. Record from an empty "
+    "cache; or, if a prefill node sent it, give that node's recording and then this one"
+)
 ASK = "give record the engine's batch metadata, as `traffic`"
 
 
@@ -27,7 +32,9 @@ class Segment(NamedTuple):
     tokens: Sequence[int] | None = None
     slots: Sequence[int] | None = None
     logits: int | None = None  # how many of its last rows get logits, if the head runs apart
-    media: int = 0  # how many of its pictures or clips went through the tower for this pass
+    # How many of its pictures or clips went through the tower for this pass; or, if the tower took
+    # them in another order than the segments', their places among those of the pass.
+    media: int | Sequence[int] = 0
 
 
 class _Rows:
@@ -39,7 +46,7 @@ class _Rows:
         self.children: dict[int, list[int]] = defaultdict(list)
         self.slots: dict[int, int] = {}
 
-    def _spelling(self, tokens: Sequence[int]) -> list[int]:
+    def spelling(self, tokens: Sequence[int]) -> list[int]:
         """The rows whose paths hold exactly these tokens."""
         assert self.ids is not None
         rows = [NO_ROW]
@@ -59,12 +66,17 @@ class _Rows:
         own, start = self.paths.get(segment.request, []), segment.start
         tokens = None if self.ids is None or segment.tokens is None else segment.tokens[:start]
         slot = segment.slots[start - 1] if start and segment.slots is not None else None
-        if len(own) >= start and (not start or slot in (None, self.slots.get(own[start - 1]))):
+        if len(own) >= start and (
+            not start or slot in (None, self.slots.get(own[start - 1], slot))
+        ):
             spelt = self.ids is not None and tokens is not None
-            if not spelt or [self.ids[row] for row in own[:start]] == list(tokens):  # type: ignore[index, arg-type]
+            pairs = zip(own, tokens or (), strict=False)
+            if not spelt or all(row == RECEIVED or self.ids[row] == x for row, x in pairs):  # type: ignore[index]
                 return own if len(own) == start else own[:start]
-        if tokens is None or not (rows := self._spelling(tokens)):
-            return own[:start] if tokens is None and len(own) >= start else None
+        if tokens is None or not (rows := self.spelling(tokens)):
+            if tokens is not None:
+                return [RECEIVED] * start
+            return own[:start] if len(own) >= start else None
         # A prefix that was computed twice differs by round-off. The slot says which was read.
         read = [row for row in rows if slot is not None and self.slots.get(row) == slot]
         mine = [row for row in rows if row in own[start - 1 : start]]
@@ -110,6 +122,13 @@ def link_rows(passes: Sequence[Sequence[Segment]], ids: Sequence[int] | None) ->
                     "empty cache, and give the `tokens` of a request that takes another's prefix"
                 )
     return rows.previous
+
+
+def rows_that_spell(previous: list[int], ids: list[int], tokens: Sequence[int]) -> list[int]:
+    rows = _Rows(ids, 0)
+    for row, before in enumerate(previous):
+        rows.children[before].append(row)
+    return rows.spelling(tokens)
 
 
 def number_requests(passes: Sequence[Sequence[Segment]]) -> list[int]:

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from kimi_ref.parity.dumps import MalformedTensor
-from kimi_ref.parity.dumps.traffic import NO_ROW
+from kimi_ref.parity.dumps.traffic import NO_ROW, RECEIVED, UNRECORDED_PREFIX
 from kimi_ref.text.layout import Layout
 
 Mixer = Literal["convolution", "state", "attention"]  # the three ways in which tokens meet
@@ -51,6 +51,8 @@ class Rows:
         cls, previous: Tensor, passes: Sequence[slice], requests: Tensor | None
     ) -> "Rows":
         """Without `requests`, each tree is one. Positions are the depths."""
+        if (previous == RECEIVED).any():
+            raise MalformedTensor("previous_rows", UNRECORDED_PREFIX)
         for rows in passes:
             for row in ((previous[rows] < NO_ROW) | (previous[rows] >= rows.stop)).nonzero()[:1]:
                 row = int(row) + rows.start

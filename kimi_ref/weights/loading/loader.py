@@ -105,6 +105,11 @@ def build(
         raise InputError(f"dtype: expected one of {', '.join(map(str, DTYPES))}, got {dtype!r}")
     try:
         like = torch.zeros(0, dtype=dtype, device=device)
+    except TypeError as error:  # Apple's GPUs
+        raise InputError(
+            f"device: {device!r} has no {dtype}, which the judge needs; use 'cpu'. "
+            "A port that runs there can still be recorded"
+        ) from error
     except (RuntimeError, AssertionError) as error:
         raise InputError(f"device: {device!r} cannot be used: {error}") from error
     model = skeleton(config).to(dtype).eval()
