@@ -1,4 +1,4 @@
-"""Run every backend on every release that it has, and write the tables in docs/backends.md.
+"""Run every backend on every release that it has, and write the tables in backend_table.md.
 
     python -m benchmarks.backend_table [--backend NAME ...] [--release NAME ...]
 
@@ -24,7 +24,7 @@ from kimi_ref.model import Kimi
 from kimi_ref.presets import RELEASES
 from tests.export.small import small_model
 
-PAGE = Path(__file__).parents[1] / "docs/backends.md"
+PAGE = Path(__file__).parents[1] / "benchmarks/backend_table.md"
 HEADINGS = {
     "verdicts": "Backend | Release | Version | float32 | Deviations undone | bfloat16, undone",
     "deviations": "Backend | Release | Deviation | Smallest input | First failure",
@@ -102,7 +102,7 @@ def refresh(name: str, release: str, exports: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    names = [name for name in BUILT_IN if not get_backend(name).serves]  # see docs/serving.md
+    names = [name for name in BUILT_IN if not get_backend(name).remote]
     parser.add_argument("--backend", nargs="+", choices=names, default=names)
     parser.add_argument("--release", nargs="+", choices=RELEASES, default=RELEASES)
     args = parser.parse_args()

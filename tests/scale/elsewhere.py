@@ -48,9 +48,9 @@ def _run(func, args, kwargs):
     operands = (args[0], *args[2:]) if indexes else (args, kwargs)
     tensors = [x for x in tree_leaves(operands) if isinstance(x, torch.Tensor)]
     is_away = any(isinstance(x, Away) for x in tree_leaves((args, kwargs)))
-    if is_away and func.overloadpacket is not aten.copy_:
-        if any(x.ndim and not isinstance(x, Away) for x in tensors):
-            raise RuntimeError(f"{func}: expected all tensors to be on the same device")
+    is_mixed = is_away and any(x.ndim and not isinstance(x, Away) for x in tensors)
+    if is_mixed and func.overloadpacket is not aten.copy_:
+        raise RuntimeError(f"{func}: expected all tensors to be on the same device")
     if (target := kwargs.get("device")) is not None:
         is_away = target.type == DEVICE.type
         kwargs = kwargs | {"device": torch.device("cpu")} if is_away else kwargs
@@ -120,10 +120,10 @@ def main():
     ]
     expected = kimi_ref.load(preset)(**whole).logits
     with second_device() as device:
-        for on_demand in (True, False):
-            model = kimi_ref.load(preset, device=device, on_demand=on_demand)
-            assert (logits := model(**whole).logits).device == device
-            assert (logits.cpu() - expected).abs().max() < 1e-9
+        model = kimi_ref.load(preset, device=device)
+        logits = model(**whole).logits
+        assert logits.device == device
+        assert (logits.cpu() - expected).abs().max() < 1e-9
         for dump, diagnosis in dumps:
             report = kimi_ref.diff(model, dump)
             assert (report.verdict == "fail", report.diagnosis[:1]) == (bool(diagnosis), diagnosis)

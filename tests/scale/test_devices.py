@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import kimi_ref
+from kimi_ref.weights.loading.loader import build, open_source
 
 
 @pytest.mark.thorough
@@ -21,7 +22,7 @@ def test_a_device_without_float64_is_refused_in_words(monkeypatch):
     def as_on_mps(*_, **__):
         raise TypeError("Cannot convert a MPS Tensor to float64 dtype")
 
-    origin = kimi_ref.weights.loading.loader.open_source("kimi-k2-tiny")
+    origin = open_source("kimi-k2-tiny")
     monkeypatch.setattr(torch, "zeros", as_on_mps)
     with pytest.raises(kimi_ref.InputError, match=r"'mps' has no torch\.float64"):
-        kimi_ref.weights.loading.loader.build(origin, origin.weights.config, device="mps")
+        build(origin, origin.weights.config, device="mps")

@@ -149,7 +149,8 @@ def test_bugs_in_rolling_back_and_in_the_prefix_cache_are_located(checkout, synt
 def test_a_cache_that_is_lost_at_a_preemption_is_located(checkout, synth, engines_python):
     checkout(  # an evicted block keeps its hash, so its owner resumes from another's tokens
         "v1/core/block_pool.py",
-        "if block.block_hash is not None:\n                        self._maybe_evict_cached_block(block)",
+        "if block.block_hash is not None:\n"
+        "                        self._maybe_evict_cached_block(block)",
         "block.reset_hash()",
     )
     model = kimi_ref.load(synth("kimi-k2", "--layers=1"))

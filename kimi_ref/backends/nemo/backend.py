@@ -59,7 +59,7 @@ class NeMo(ServingBackend):
             torch.tensor(token_counts(inputs["grid_thws"], config.vision)),
         )
         real = inputs.get("attention_mask", torch.ones_like(ids)).bool()
-        is_media, kept = ids == config.media_token_id, real.clone()
+        is_media, kept = ids.eq(config.media_token_id or 0), real.clone()
         if is_media.sum() > len(counts):
             kept[is_media] = torch.isin(torch.arange(int(counts.sum())), counts.cumsum(0) - 1)
         rows = [row[own] for row, own in zip(ids, kept, strict=True)]

@@ -32,8 +32,7 @@ class VllmEngine:
         self._llm: Any = None
         self._has_kda = "linear_attn_config" in Path(setup.checkpoint, "config.json").read_text()
         self._load(drafts=0)
-        cache = self._llm.llm_engine.vllm_config.cache_config
-        page = self._scheduler().block_size
+        cache, page = self._scheduler().cache_config, self._scheduler().block_size
         self.sizes = {
             "page": page,
             "prefix_block": cache.prefix_match_unit or page,

@@ -188,7 +188,7 @@ class RoughArithmetic:
             replace_logits(router, self._wide_product)
         position, trains = partial(self._position, dtype), torch.is_grad_enabled()
         for attention in (*find(MLA), *find(Block)) if trains else ():
-            intercept(attention.core, self._flash_backward)
+            intercept(attention.get_submodule("core"), self._flash_backward)
         for block in find(Block):
             change_arguments(block.rope, position=position)
         for kda in find(KDA):

@@ -94,7 +94,7 @@ def _odd_one_out(pieces: Sequence[Entry]) -> Tensor:
 def join_data_parallel(ranks: Sequence[Entries], summed: bool) -> Entries:
     """Each rank holds the parameters' reduced gradients, which are the ranks' mean unless `summed`.
     So its own loss and its taps' gradients count for that share."""
-    share, parameters, batches = 1.0 if summed else 1 / len(ranks), {}, []
+    share, parameters, batches = 1.0 if summed else 1 / len(ranks), dict[str, Entry](), []
     for entries in ranks:
         own = {n: x for n, x in entries.items() if split_suffix(n)[0] in entries}
         scaled = {

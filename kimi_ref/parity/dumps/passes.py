@@ -166,9 +166,8 @@ def join_traffic(
         placed = [(n, who) for x, who in own for n in ([0] * x if isinstance(x, int) else x)]
         owners += [who for _, who in sorted(placed, key=lambda pair: pair[0])]
     previous = link_rows(segments, None if ids is None else ids.tolist())
-    sent = [
-        s.tokens[: s.start] for s, n in zip(flat, firsts, strict=False) if previous[n] == RECEIVED
-    ]  # type: ignore[index]
+    received = (s for s, n in zip(flat, firsts, strict=False) if previous[n] == RECEIVED)
+    sent = [s.tokens[: s.start] for s in received if s.tokens is not None]
     inputs = {
         "input_ids": ids,
         "previous_rows": torch.tensor(previous),

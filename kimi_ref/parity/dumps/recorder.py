@@ -114,7 +114,8 @@ class Recording(Dump):
         return self._joined
 
     def _join(self) -> Dump:
-        passes = list(map(self._backward.with_gradients if self._backward else dict, self._passes))
+        log = self._backward
+        passes = [log.with_gradients(calls) if log else dict(calls) for calls in self._passes]
         notes = Notes(aside := dict(self._dropped), declared=dict(self._declared))
         if not any("pixel_values" in calls for calls in passes):
             passes[0] = self._tower_inputs | passes[0]

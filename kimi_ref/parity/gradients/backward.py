@@ -7,6 +7,7 @@ dump's gradients at once, gives each stage's own result.
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import zip_longest
 from typing import Any
 
 import torch
@@ -176,7 +177,7 @@ class _Run(Replayer):
             for mla in find(model.get_submodule(path), MLA):  # so that kv_b_proj is called
                 mla.config = replace(mla.config, absorbed=False)
 
-    def _start_losses(self, objective: Objective, logits: Tensor | None, scale: float) -> None:
+    def start_losses(self, objective: Objective, logits: Tensor | None, scale: float) -> None:
         found = self.found
         if logits is not None:
             loss = objective.of_logits(logits, narrow=(self.arithmetic.rough or 0) % 2 == 1)
@@ -190,7 +191,7 @@ class _Run(Replayer):
             self.roots.append((loss, torch.full_like(loss, scale)))
         found.scale = scale
 
-    def _collect(self, start: State) -> None:
+    def collect(self, start: State) -> None:
         found = self.found
         for name, leaf in self.leaves.items():
             found.needed.add(name)
@@ -242,22 +243,18 @@ def run_backward(
         x, blocks, _ = run.result.state
         in_head = graph.units[span[-1]].kind == "head"
         if objective:
-            run._start_losses(objective, x if in_head else None, later.scale if later else 1.0)
+            run.start_losses(objective, x if in_head else None, later.scale if later else 1.0)
         if not (objective and in_head):
             given = (later.before.x, *later.before.blocks) if later else ()
-            for value, gradient in zip(
-                (x, *blocks), (*given, *[None] * (1 + len(blocks))), strict=False
-            ):
+            for value, gradient in zip_longest((x, *blocks), given[: 1 + len(blocks)]):
                 assert value is not None
-                unknown = gradient is None
-                run.roots.append(
-                    (value, torch.full_like(value, torch.nan) if unknown else gradient)
-                )  # type: ignore[arg-type]
+                unknown = torch.full_like(value, torch.nan)
+                run.roots.append((value, unknown if gradient is None else gradient))
         roots = [
             (value, g.to(value).view_as(value)) for value, g in run.roots if value.requires_grad
         ]
         torch.autograd.backward([value for value, _ in roots], [g for _, g in roots])
-    run._collect(start)
+    run.collect(start)
     if reached and (tap := starting_tap(step, span)) and (first := run.found.before.x) is not None:
         run.found.needed.add(tap.name)
         run.found.sketches[tap.name] = (first.reshape(len(step.dump.frame(tap).held), -1),)

@@ -62,7 +62,7 @@ class Namer:
             names = [x.subject.name for x in wrong if x.fits(run)]
             if names and all(x.fits(run) for x in right):
                 matches.append((names, why))
-        found = {}
+        found: dict[str, tuple[Explanation, ...]] = {}
         for name in (x.subject.name for x in wrong):
             own = [(len(names), why) for names, why in matches if name in names]
             best = {why.name: why for count, why in own if count == max(n for n, _ in own)}

@@ -72,8 +72,8 @@ def zeros(shape: Sequence[int], experts: int, device: torch.device) -> Views:
     """The sketch of no gradient."""
     if len(shape) < 2 or shape[0] == 1:
         return sketch(torch.zeros(tuple(shape), device=device))
-    sizes = shape[0], torch.Size(shape[1:]).numel()
-    return sketch_of_products(*(torch.zeros(1, n, device=device) for n in sizes), experts)  # type: ignore[call-arg, misc]
+    g, x = (torch.zeros(1, n, device=device) for n in (shape[0], torch.Size(shape[1:]).numel()))
+    return sketch_of_products(g, x, experts)
 
 
 def stacked(each: Sequence[Views]) -> Views:

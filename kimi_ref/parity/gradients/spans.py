@@ -31,11 +31,12 @@ class Span:
         later: "Span | None",
     ) -> None:
         self.step, self.honest, self.units, self.later = step, honest, units, later
-        follows = later or step.dump.graph.units[units[-1]].kind == "head"
-        self.objective = objective if follows and (not later or later.objective) else None
-        self.golden = run_backward(step, GOLDEN, units, later and later.golden, self.objective, {})
+        follows = later.objective if later else step.dump.graph.units[units[-1]].kind == "head"
+        self.objective: Objective | None = objective if follows else None
+        after = later.golden if later else None
+        self.golden: Gradients = run_backward(step, GOLDEN, units, after, self.objective, {})
         self.choices = self.golden.run.same_choices
-        self.plain_twin = self._run(honest, later and later.plain_twin)
+        self.plain_twin: Gradients = self._run(honest, later.plain_twin if later else None)
         self._rough_twins: dict[int, Gradients] = {}
 
     def _run(self, arithmetic: Arithmetic, later: Gradients | None) -> Gradients:
@@ -58,7 +59,7 @@ class Span:
 
     def _rough_twin(self, seed: int, depth: int = REMEMBERED) -> Gradients:
         if seed not in self._rough_twins:
-            later = self.later and self.later.plain_twin
+            later = self.later.plain_twin if self.later else None
             if self.later and depth and not self.is_anchored:
                 later = self.later._rough_twin(seed, depth - 1)
             elif self.later and later:  # blocks gather the round-off of all the later layers
@@ -73,7 +74,7 @@ class Span:
 
     def mistaken(self, arithmetic: Arithmetic, objective: Objective | None, far: bool) -> Gradients:
         """The golden run under a mistake. One that reaches `far` is made in all later spans too."""
-        later = self.later and self.later.golden
+        later = self.later.golden if self.later else None
         if self.later and (far or not self.is_anchored):
             later = self.later.mistaken(arithmetic, objective, far)
         other = copy(self)
