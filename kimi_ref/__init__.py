@@ -18,7 +18,8 @@ if TYPE_CHECKING:
     from kimi_ref.parity.probes.combined import probing_inputs
     from kimi_ref.parity.probes.named import probes
     from kimi_ref.parity.report import Report
-    from kimi_ref.parity.run.tracing import save_trace, trace
+    from kimi_ref.parity.run.tracing import save_trace
+    from kimi_ref.parity.trace import trace
     from kimi_ref.weights.loading.loader import load
     from kimi_ref.weights.writing.writer import write_checkpoint
 
@@ -61,7 +62,7 @@ _HOMES = {
     "record": "backends.recording",
     "save_trace": "parity.run.tracing",
     "tokenize": "media.prompts",
-    "trace": "parity.run.tracing",
+    "trace": "parity.trace",
     "write_checkpoint": "weights.writing.writer",
 }
 

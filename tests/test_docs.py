@@ -12,6 +12,7 @@ from tests.judge.test_diagnosis import PUBLIC
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES += [ROOT / "tests/port-bugs.md", ROOT / "benchmarks/README.md"]
 EXAMPLE = re.compile(r"^(<!-- not run: .*-->\n)?```(python|console)\n((?s:.*?))^```", re.MULTILINE)
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
@@ -62,7 +63,7 @@ def test_links_lead_somewhere(page):
 
 
 def test_each_public_bug_has_a_test_or_is_marked_as_not_caught():
-    text = (ROOT / "docs/port-bugs.md").read_text()
+    text = (ROOT / "tests/port-bugs.md").read_text()
     found = re.findall(r"^\| (\d+) \|.*\|.*\| (.*) \|$", text, re.MULTILINE)
     rows = {int(number): caught_by for number, caught_by in found}
     assert list(rows) == list(range(1, 46))
@@ -71,3 +72,8 @@ def test_each_public_bug_has_a_test_or_is_marked_as_not_caught():
     assert {number for number in rows if rows[number].startswith("judge")} == PUBLIC.keys()
     for path, test in re.findall(r"`(\w+/test_\w+\.py)::(\w+)", text):
         assert f"def {test}(" in (ROOT / "tests" / path).read_text(), test
+
+
+def test_the_kits_page_has_the_manuals_diagrams():
+    (diagrams,) = re.findall(r"(?s)```text\n.*?```", (ROOT / "docs/model.md").read_text())
+    assert diagrams in (ROOT / "kimi_ref/parity/kit/page.md").read_text()

@@ -53,7 +53,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def _write_kl_base(args: argparse.Namespace) -> int:
     from kimi_ref.parity.dumps.kl_base import scored_positions, write_kl_base
     from kimi_ref.parity.mistakes import plant
-    from kimi_ref.parity.run.tracing import trace
+    from kimi_ref.parity.trace import trace
 
     model, length = load_model(args, args.precision), args.context
     inputs = given_inputs(args, model) if gives_inputs(args) else {}
@@ -75,7 +75,8 @@ def _write_kl_base(args: argparse.Namespace) -> int:
 def run(args: argparse.Namespace) -> int:
     from kimi_ref.parity.dumps.writer import TraceWriter
     from kimi_ref.parity.mistakes import plant
-    from kimi_ref.parity.run.tracing import stream_trace, trace
+    from kimi_ref.parity.run.tracing import stream_trace
+    from kimi_ref.parity.trace import trace
 
     if args.out.suffix.lower() == ".kld":
         return _write_kl_base(args)

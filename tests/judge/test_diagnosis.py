@@ -18,7 +18,7 @@ from kimi_ref.parity.run.copies import copy_of, independent_copy
 from kimi_ref.parity.run.edits import change_arguments, change_input, change_output
 from tests.judge.runs import LAYER, ids, model, only
 
-# Bugs of public ports, by their number in docs/port-bugs.md.
+# Bugs of public ports, by their number in tests/port-bugs.md.
 PUBLIC = {
     1: ("kimi-k3", "kda-a-log-per-channel"),
     2: ("kimi-k3", "kda-decay-clamped-softplus"),

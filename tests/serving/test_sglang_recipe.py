@@ -1,4 +1,4 @@
-"""SGLang's server and dumper, with the commands that docs/recipes.md prints."""
+"""SGLang's server and dumper, with the commands that docs/dumps.md prints."""
 
 import os
 import re
@@ -20,7 +20,7 @@ TIME_LIMIT = 900
 
 
 def printed_commands(port):
-    section = re.search(r"(?s)\n## SGLang\n.*?\n## ", (ROOT / "docs/recipes.md").read_text())[0]
+    section = re.search(r"(?s)\n## SGLang\n.*?\n## ", (ROOT / "docs/dumps.md").read_text())[0]
     section = section.replace("\\\n", "").replace("30000", str(port))
     return re.findall(r"(?m)^\$ (.*)", section)
 

@@ -89,7 +89,7 @@ def test_images_may_be_encoded_out_of_turn_and_beside_drafts(synth, engines_pyth
 @slow
 def test_the_manual_s_traffic_passes(engines_python, monkeypatch):
     monkeypatch.chdir(root := Path(__file__).parents[2])
-    example = re.search(r"(?s)```python\n(.*?)```", (root / "docs/serving.md").read_text())[1]
+    example = re.search(r"(?s)```python\n(.*?)```", (root / "docs/backends.md").read_text())[1]
     exec(example, found := {})
     assert found["result"].verdict == "pass"
     assert "from the prefix cache: 96" in found["result"].notes[-1]

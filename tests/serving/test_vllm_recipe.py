@@ -13,7 +13,7 @@ from kimi_ref.cli import main
 pytestmark = pytest.mark.parity
 
 ROOT = Path(__file__).parents[2]
-# What loading an EAGLE-3 drafter does to the model, and then row 44 of docs/port-bugs.md.
+# What loading an EAGLE-3 drafter does to the model, and then row 44 of tests/port-bugs.md.
 FOR_A_DRAFTER = """
 from vllm import envs
 from vllm.models.kimi_k3.nvidia import model as source
@@ -41,7 +41,7 @@ again("unmixed.safetensors")
 @pytest.fixture
 def run_recipe(engines_python, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    page = (ROOT / "docs/recipes.md").read_text()
+    page = (ROOT / "docs/dumps.md").read_text()
     recipe = re.search(r"(?s)\n## vLLM\n.*?```python\n(.*?)```", page)[1]
 
     def run(release, cuts, prompts, then=""):

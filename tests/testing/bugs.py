@@ -1,5 +1,5 @@
 """The kernel-level bugs of public ports, each put into an honest kernel. Names start with the row
-of docs/port-bugs.md."""
+of tests/port-bugs.md."""
 
 import math
 from dataclasses import replace

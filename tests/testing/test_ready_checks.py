@@ -17,7 +17,7 @@ from tests.testing import honest
 
 
 def test_the_manual_lists_every_check_and_marks_those_that_fail():
-    manual = (Path(__file__).parents[2] / "docs/kernels.md").read_text(encoding="utf-8")
+    manual = (Path(__file__).parent / "README.md").read_text(encoding="utf-8")
     rows = re.findall(r"^\| `([a-z-]+)` \| [^|]* \|" + r" ([^|]*) \|" * 3 + "$", manual, re.M)
     for column, library in enumerate(LIBRARIES, 1):
         listed = {row[0]: "fails" in row[column] for row in rows if row[column] != "-"}

@@ -1,4 +1,4 @@
-"""`trace`: run the golden model and keep its taps."""
+"""Runs the golden model a unit at a time, and keeps its taps."""
 
 import os
 from collections.abc import Iterable, Iterator, Mapping
@@ -172,26 +172,6 @@ def stream_trace(
         for tap, pieces in seen.items():
             yield tap.name, _joined(tap, pieces, case).clone(memory_format=torch.contiguous_format)
         yield from ((tap.name, _score(tap, cast(Tensor, state.x), case)) for tap in scores)
-
-
-def trace(
-    model: Kimi, taps: TapChoice = "standard", *, gradients: bool = False, **inputs: Any
-) -> dict[str, Tensor]:
-    """Run the model, and return its inputs and taps by name, in the order of execution.
-
-    Args:
-        taps: "standard", "drafter", "all", or glob patterns of tap names.
-        gradients: trace a training step: also the loss, and its gradient at each tap and of each
-            parameter. The input `labels` is by default the ids.
-        inputs: `input_ids` or `inputs_embeds`, and any of `pixel_values`, `grid_thws`,
-            `attention_mask`, `position_ids`, `cu_seqlens`, `step_lengths`, `logit_positions`,
-            `previous_rows`, `request_ids`, `media_requests`.
-    """
-    if gradients:
-        from kimi_ref.parity.gradients.tracing import trace_step  # which builds on this module
-
-        return trace_step(model, taps, **inputs)
-    return dict(stream_trace(model, taps, **inputs))
 
 
 def save_trace(taps: Mapping[str, Any], path: str | os.PathLike[str]) -> None:
