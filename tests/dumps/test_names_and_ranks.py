@@ -5,7 +5,8 @@ import torch
 
 import kimi_ref
 from kimi_ref import InputError
-from kimi_ref.parity.dumps import open_dump, with_inferred_names
+from kimi_ref.parity.dumps import open_dump
+from kimi_ref.parity.dumps.inference import with_inferred_names
 from kimi_ref.parity.run.taps import tap_table
 from kimi_ref.presets import get_preset
 from tests.dumps.same import assert_same
