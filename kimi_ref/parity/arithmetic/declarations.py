@@ -18,6 +18,7 @@ from kimi_ref.parity.run.edits import (
     change_input,
     change_output,
     find,
+    intercept,
     replace_logits,
 )
 from kimi_ref.text.attn_res import Blocks, mix_residuals
@@ -170,10 +171,21 @@ def _narrow_mix(
     return (rounding(shares) * entries).sum(0).to(running.dtype)
 
 
+def _narrow_backward(router: Router) -> None:
+    """A saturated sigmoid and the division by the weights' sum both cancel on the way back, so
+    those steps themselves run in 16 bits. The score's `x` is already the logits."""
+    dtype, is_sigmoid = router.weight.dtype, router.config.scoring == "sigmoid"
+    squash = torch.sigmoid if is_sigmoid else partial(torch.softmax, dim=-1)
+    intercept(router.score, lambda call: upcast(squash(call.x.to(dtype))), innermost=True)
+    intercept(router.weigh, lambda call: upcast(call(scores=call.scores.to(dtype))), innermost=True)
+
+
 def _what_stays_wide(root: nn.Module, rounding: Rounding) -> None:
     """Autocast narrows even the products whose operands the code has cast to float32."""
     _router(root, rounding)
     for router in find(root, Router):
+        if torch.is_grad_enabled():
+            _narrow_backward(router)
         change_output(router.score, rounding)
         # The weights are rounded as a sum, as quotients, and after their scale.
         change_output(router.weigh, lambda w: rounding(w * rounding(s := w.sum(-1, True)) / s))

@@ -142,7 +142,11 @@ class RoughArithmetic:
         in_a_loop = torch.from_numpy(squares.cpu().numpy().cumsum(-1)[..., -1:]).to(x.device)
         bias = (squares.double().sum(-1, keepdim=True) / in_a_loop).sqrt().nan_to_num(1, 1) - 1
         noise = self._noise(in_a_loop) * (SPACING * x.shape[-1] ** 0.5 / 2)
-        return (out + out * (bias.to(noise.dtype) + noise)).to(out.dtype)
+        out = (out + out * (bias.to(noise.dtype) + noise)).to(out.dtype)
+        if not x.requires_grad:
+            return out
+        size = upcast(x).square().mean(-1, keepdim=True).clamp(min=1e-6)
+        return self._inexactly_normalised(out, size.log() / 2)
 
     def _position(self, dtype: torch.dtype, position: Tensor) -> Tensor:
         """A frequency that differs in its last bit moves the angle in proportion."""
@@ -160,7 +164,12 @@ class RoughArithmetic:
         out, q, k = call(), call.q, call.k
         scale = call.arguments.get("scale", q.shape[-1] ** -0.5)
         level = upcast(q * call(q=q.detach(), k=k.detach(), v=k)).sum(-1, keepdim=True) * scale
-        error = 2 * self._noise(out) * out.detach()
+        return self._inexactly_normalised(out, level)
+
+    def _inexactly_normalised(self, out: Tensor, level: Tensor) -> Tensor:
+        """`out` was divided by exp(level). Its backward pass subtracts the sum of g * out, which
+        may cancel most of the gradient, and leave that sum's own round-off."""
+        error = self._noise(out) * out.detach() * pieces_of(out.shape[-1], out.dtype) ** 0.5
         return out + ((level - level.detach()) * error).to(out.dtype)
 
     def apply(self, root: nn.Module, dtype: torch.dtype) -> None:

@@ -147,7 +147,7 @@ def with_gradients(
     doubt, part = _coverage(step, results, partial)
     if any(x.status == "inconclusive" and not x.taps_to_add for x in results):
         noisy = next(x.name for x in results if x.status == "inconclusive" and not x.taps_to_add)
-        doubt = doubt or f"round-off alone moves {noisy} too far for a pass to mean anything"
+        doubt = doubt or f"the round-off of {noisy} is too large, or too uncertain, for a verdict"
     return replace(
         report,
         taps=(*report.taps, *(result for result, _ in first), *results),

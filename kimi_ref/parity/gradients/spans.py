@@ -57,10 +57,20 @@ class Span:
         """Whether the dump gives the gradient of its output."""
         return not self.later or bool(starting_tap(self.step, self.later.units))
 
+    @property
+    def carries_blocks(self) -> bool:
+        """Whether its gradients hold those of a block, to which all the later layers add."""
+        graph = self.step.dump.graph
+        size, units = graph.config.text.block_size, (graph.units[n] for n in self.units)
+        return bool(size) and any(
+            x.kind != "head" and x.number % (size or 1) == 0 and x.half == "text" for x in units
+        )
+
     def _rough_twin(self, seed: int, depth: int = REMEMBERED) -> Gradients:
         if seed not in self._rough_twins:
             later = self.later.plain_twin if self.later else None
-            if self.later and depth and not self.is_anchored:
+            carries = self.carries_blocks or not self.is_anchored
+            if self.later and ((depth and carries) or seed in self.later._rough_twins):
                 later = self.later._rough_twin(seed, depth - 1)
             elif self.later and later:  # blocks gather the round-off of all the later layers
                 scatter, exact = RoughArithmetic(seed).scatter, self.later.golden.before

@@ -8,16 +8,16 @@ import torch
 from torch import Tensor
 
 from kimi_ref.parity.anchoring.components import components_of
-from kimi_ref.parity.anchoring.verdicts import HOPELESS, VAGUE_BRANCH
+from kimi_ref.parity.anchoring.verdicts import HOPELESS, LONE_ROWS, NARROW, VAGUE_BRANCH
 from kimi_ref.parity.arithmetic.rough import SPACING, pieces_of
 from kimi_ref.parity.diagnosis.structure import listed, only_in, wrong_gains
 from kimi_ref.parity.dumps.training import GRAD, NO_GRAD
-from kimi_ref.parity.gradients.backward import Gradients
+from kimi_ref.parity.gradients.backward import Gradients, starting_tap
 from kimi_ref.parity.gradients.sketches import Views, pool_size
 from kimi_ref.parity.gradients.spans import Span
 from kimi_ref.parity.judge.noise import tail_for
 from kimi_ref.parity.judge.stage import HUGE, Components, Stage
-from kimi_ref.parity.judge.value_tests import row_shares, run_tests
+from kimi_ref.parity.judge.value_tests import POOLED_ROWS, row_shares, run_tests
 from kimi_ref.parity.report.results import Measure, Status, TapResult
 from kimi_ref.text.kda import KDA
 from kimi_ref.text.mla import MLA
@@ -97,19 +97,22 @@ class Subject:
         elif heads > 1 and rows % heads == 0:
             yield _grouping("head", numbers // (rows // heads))
 
-    def _roundings(self, view: int, rough: int) -> Tensor | int:
+    def _roundings(self, rough: int) -> int:
         """Of a parameter's gradient as it is added up and stored, which a sketch leaves out."""
         if self.tap or not rough:
             return 1
-        dump = self.step.dump
-        tokens = max(len(frame.real) for frame in dump.frames.values())
-        count = pieces_of(tokens, self.dtype) + self.step.micro_batches
-        if not self.name.endswith("embed_tokens.weight"):
-            return count
-        # On a CPU, a row takes its tokens one by one in 16 bits, and loses most of the later ones.
-        pools = dump.case.inputs["input_ids"].flatten() // pool_size(self.step.shapes[self.name][0])
+        tokens = max(len(frame.real) for frame in self.step.dump.frames.values())
+        return pieces_of(tokens, self.dtype) + self.step.micro_batches
+
+    def _lost(self, view: int, rough: int) -> Tensor | int:
+        """On a CPU, a row of the embedding takes its tokens one by one in the weight's own type,
+        and loses much of the later ones. This is about how many roundings of the row that costs."""
+        if not (rough and self.name.endswith("embed_tokens.weight")):
+            return 0
+        ids = self.step.dump.case.inputs["input_ids"].flatten()
+        pools = ids // pool_size(self.step.shapes[self.name][0])
         repeats = torch.bincount(pools, minlength=len(self.golden[0])).to(self.golden[0])[:, None]
-        return count + (repeats.max() if view else repeats) ** 2 / 4
+        return (repeats.max() if view else repeats) / 8
 
     def _stage(self, view: int, twins: Sequence[Tensor], rough: int) -> Stage:
         golden, held = self.golden[view], self._held(len(self.golden[view]))
@@ -126,13 +129,17 @@ class Subject:
             / 2**0.5
         )
         size = size + floor / golden.shape[1] ** 0.5
-        size *= eps * SPACING * (self._roundings(view, rough) / 12) ** 0.5
-        generator = torch.Generator().manual_seed(rough)
-        draws = (torch.randn(golden.shape, generator=generator).to(golden) for _ in twins)
+        lost, generator = eps * self._lost(view, rough), torch.Generator().manual_seed(rough)
+        size *= eps * SPACING * (self._roundings(rough) / 12) ** 0.5 + lost
+
+        def stored(twin: Tensor) -> Tensor:
+            draws = torch.randn(golden.numel() + 1, generator=generator).to(golden)
+            return twin * (1 + lost * draws[-1]) + size * draws[:-1].view_as(golden)
+
         stage = Stage.of(
             self.theirs[view],
             golden,
-            [twin + size * draw for twin, draw in zip(twins, draws, strict=True)],
+            list(map(stored, twins)),
             real=held,
             held=held,
             dtype=self.dtype,
@@ -214,6 +221,22 @@ class Judgement:
             yield f"wrong in {('rows', 'columns')[view]} {listed(places)}"
 
 
+def _may_be_chance(subject: Subject, stages: Sequence[Stage], share: float) -> bool:
+    """A narrow excess proves nothing where the twins only estimate the round-off of blocks, or if
+    it lies in lone rows, which the steps inside a branch can magnify far more than in any twin."""
+    if share > NARROW:
+        return False
+    is_start = subject.tap and subject.tap == starting_tap(subject.step, subject.span.units)
+    if subject.span.carries_blocks and (is_start or "embed_tokens" in subject.name):
+        return True
+    wrong = [row_shares(stage) > 1 for stage in stages]
+    if not 0 < sum(int(x.sum()) for x in wrong) <= LONE_ROWS or len(wrong[0]) < POOLED_ROWS:
+        return False
+    pairs = zip(stages, wrong, strict=True)
+    rest = (replace(stage, rows=stage.rows & ~x, pooled=stage.pooled & ~x) for stage, x in pairs)
+    return all(measure.share <= 1 for stage in rest for measure in run_tests(stage))
+
+
 def judge_gradient(subject: Subject) -> Judgement | None:
     """None where there is rightly no gradient."""
     named = {"name": subject.spelling, "tap": subject.name + GRAD}
@@ -231,7 +254,7 @@ def judge_gradient(subject: Subject) -> Judgement | None:
         stages = subject.stages(rough)
         tests = _worst_of_each(each := list(map(run_tests, stages)))
         share = max(measure.share for measure in tests)
-        if share <= 1 or share > hopeless or not finite:
+        if share <= 1 or share > max(hopeless, NARROW * (rough < max(HOPELESS))) or not finite:
             break
     by_test, stage = {measure.test: measure for measure in tests}, stages[0]
     row, median = by_test["row"], by_test.get("median row")
@@ -239,9 +262,13 @@ def judge_gradient(subject: Subject) -> Judgement | None:
     vanishes = float(stage.noise.golden.abs().max()) < 1e-6  # as where a softmax has one key
     missing = GRAD not in subject.states and not vanishes
     status: Status = "inconclusive" if room > VAGUE_BRANCH and not vanishes else "pass"
+    if share > 1 or missing:
+        status = (
+            "inconclusive" if not missing and _may_be_chance(subject, stages, share) else "fail"
+        )
     result = TapResult(
         **named,  # type: ignore[arg-type]
-        status="fail" if share > 1 or missing else status,
+        status=status,
         error=row.error if row.error < HUGE else torch.inf,
         budget=row.budget,
         typical_error=median.error if median else None,
