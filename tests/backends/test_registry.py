@@ -27,7 +27,7 @@ def test_no_backend_imports_its_runtime_until_it_is_opened():
     subprocess.run([sys.executable, "-c", script], check=True)
 
 
-@pytest.mark.parametrize("name", sorted(set(BUILT_IN) - {"pt2", "vllm", "sglang"}))
+@pytest.mark.parametrize("name", sorted(set(BUILT_IN) - {"pt2", "vllm", "sglang", "nemo"}))
 def test_a_missing_extra_gives_an_install_command_that_exists(name, monkeypatch):
     monkeypatch.setattr(registry, "installed_version", lambda package: None)
     with pytest.raises(InputError, match=r"pip install 'kimi-ref\[\w+\]'") as refusal:

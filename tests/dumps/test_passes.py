@@ -96,8 +96,10 @@ def test_slots_tell_apart_a_prefix_that_was_computed_twice(slots, row):
 
 
 def test_a_prefix_that_no_recorded_row_holds_is_refused():
-    with pytest.raises(InputError, match="request 'b' continues from position 2, but no recorded"):
-        served([Segment("a", 0, 2, [1, 2])], [Segment("b", 2, 1, [1, 7, 3])])["input_ids"]
+    """Not while recording, since another node's recording may supply it."""
+    dump = served([Segment("a", 0, 2, [1, 2])], [Segment("b", 2, 1, [1, 7, 3])])
+    with pytest.raises(InputError, match="continues from a cache, but no recorded rows lead there"):
+        kimi_ref.diff(kimi_ref.load("kimi-k2-tiny"), dump)
 
 
 def test_a_branch_that_was_dropped_cannot_be_resumed_unannounced():

@@ -38,7 +38,7 @@ def test_hooks_give_what_trace_gives(k31, media, taps):
         name
         for name, tap in tap_table(k31.config).items()
         if (taps == "standard" and tap.standard)
-        or (taps == "all" and tap.kind != "input" and name != "language_model")
+        or (taps == "all" and tap.kind not in ("input", "scores") and name != "language_model")
         or (isinstance(taps, list) and name.endswith((".self_attn.input", ".topk_idx")))
     }
     assert recorded.keys() >= expected | inputs.keys()

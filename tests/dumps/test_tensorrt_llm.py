@@ -3,6 +3,8 @@
 This checks the map against our reading of that source. TensorRT-LLM itself has never been run.
 """
 
+from functools import partial
+
 import pytest
 import torch
 from torch import nn
@@ -43,10 +45,10 @@ class Layer(nn.Module):
         self.feed_forward = ours.feed_forward_name
         for name in ("input_layernorm", "post_attention_layernorm", self.feed_forward):
             self.add_module(name, getattr(ours, name))
-        self.read, self.opens_block, self.fused = ours.read, ours.opens_block, fused
+        self.read, self.opens_block, self.fused = partial(read, ours), ours.opens_block, fused
 
     def normed(self, mix, norm, x, bank):
-        mixed = read(self, mix, x[None], tuple(block[None] for block in bank))[0]
+        mixed = self.read(mix, x[None], tuple(block[None] for block in bank))[0]
         return norm.forward(mixed) if self.fused and len(bank) else norm(mixed)  # past any hook
 
     def forward(self, hidden_states, block_residual, num_snapshots, attn_metadata):
@@ -62,7 +64,7 @@ class Layer(nn.Module):
 class Decoder(nn.Module):
     def __init__(self, ours, fused):
         super().__init__()
-        self.embed_tokens, self.norm, self.read = ours.embed_tokens, ours.norm, ours.read
+        self.embed_tokens, self.norm, self.read = ours.embed_tokens, ours.norm, partial(read, ours)
         self.layers = nn.ModuleList(Layer(layer, fused) for layer in ours.layers)
 
     def forward(self, attn_metadata, input_ids):
@@ -70,7 +72,7 @@ class Decoder(nn.Module):
         bank = x.new_empty(len(self.layers), *x.shape)
         for layer in self.layers:
             x, count = layer(x, bank, count, attn_metadata)
-        return self.norm(read(self, "output_attn", x[None], tuple(bank[:count, None]))[0])
+        return self.norm(self.read("output_attn", x[None], tuple(bank[:count, None]))[0])
 
 
 class TextModel(nn.Module):

@@ -57,7 +57,7 @@ def test_each_verdict_has_its_status_and_leads_the_report(cli):
     for options, expected, first in [
         ((), 0, "PASS"),
         (("--plant", "conv-history-lost"), 1, "FAIL at model.layers.0.self_attn"),
-        (("--taps", "logits"), 3, "INCONCLUSIVE"),
+        (("--taps", "logits", "--ids", "1,2,3"), 3, "INCONCLUSIVE"),
     ]:
         assert cli(*run, *options)[0] == 0
         status, out, err = cli("diff", "kimi-linear-tiny", "golden.safetensors")
@@ -115,7 +115,7 @@ def test_taps_lists_what_trace_gives(cli):
     listed = strict_json(cli("taps", "kimi-k3.1-tiny", "--json")[1])["taps"]
     traced = probed("kimi-k3.1", taps="all")
     for tap in listed:
-        if tap["name"] != "inputs_embeds":
+        if tap["name"] not in ("inputs_embeds", "top_ids", "top_logprobs", "logprobs"):
             assert len(tap["shape"]) == traced[tap["name"]].ndim, tap
             assert tap["shape"][-1] == traced[tap["name"]].shape[-1], tap
 

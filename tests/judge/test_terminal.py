@@ -71,7 +71,7 @@ def ctrl_c():
 def test_the_failure_is_shown_before_diagnosis_and_then_its_progress(command, monkeypatch, capsys):
     early = []
     with terminal() as shown:
-        once_before(monkeypatch, search._Search, "sites", lambda: early.append(shown()))
+        once_before(monkeypatch, search._Search, "matches", lambda: early.append(shown()))
         once_before(monkeypatch, search._Search, "attempt", lambda: time.sleep(1.1))
         assert main(command) == 1
         assert f"FAIL at {TAP}: " in early[0] and "against a budget" in early[0]

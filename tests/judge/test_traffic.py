@@ -229,7 +229,7 @@ def test_what_a_drafter_reads_can_be_recorded_and_judged():
     [
         ({"previous_rows": [1, 0, 1]}, "in a circle"),
         ({"previous_rows": [-1, 0, 7]}, "row 2 follows row 7"),
-        ({"previous_rows": [-1, -2, 1]}, "row 1 follows row -2"),
+        ({"previous_rows": [-1, -3, 1]}, "row 1 follows row -3"),
         ({"previous_rows": [2, -1, 1], "step_lengths": [1, 2]}, "not in its pass or"),
         ({"previous_rows": [-1, 0]}, "expected 3 values"),
         ({"previous_rows": [-1, 0, 1], "cu_seqlens": [0, 3]}, "can be no batch"),

@@ -60,6 +60,8 @@ def differences(old, new, where=""):
 
 def json_keys(document, where=""):
     """Each key's path with the JSON type of its value, unless that is null."""
+    if isinstance(document, dict) and where == "/unrecognised":  # its keys are a dump's names
+        return {f"{where}: object"}
     if isinstance(document, dict):
         below = [
             json_keys(item, f"{where}/{key}") | {f"{where}/{key}"} for key, item in document.items()

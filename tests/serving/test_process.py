@@ -120,7 +120,7 @@ def test_an_engine_may_use_nothing_else(event, host, tmp_path):
         ("vllm", {"ranks": 2}, "2 do not divide the 3 heads"),
         ("vllm", {"precision": "float16"}, "runs in float32, bfloat16"),
         ("vllm", {"time_limit": 0}, "a positive number of seconds"),
-        ("pt2", {"ranks": 3}, "are for serving engines"),
+        ("pt2", {"ranks": 3}, "are for engines"),
     ],
 )
 def test_what_cannot_run_is_refused(target, options, message):

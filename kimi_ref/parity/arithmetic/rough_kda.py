@@ -55,7 +55,8 @@ def rough_kda(
     state = stored(v.new_zeros(batch, heads, width, v.shape[-1]) if state is None else state)
     inputs = [upcast(x).transpose(1, 2) for x in (q, k, v, log_decay, beta[..., None])]
     outputs = [inputs[2][:, :, :0]]
-    for q, k, v, g, beta in zip(*(x.split(chunk_size, dim=2) for x in inputs), strict=True):
+    for start in range(0, q.shape[1], chunk_size):
+        q, k, v, g, beta = (x[:, :, start : start + chunk_size] for x in inputs)
         # Not `cumsum`, which adds in float64 on a CPU.
         g = reround(torch.stack(list(accumulate(g.unbind(2))), dim=2))  # [B, H, C, K]
         if g.requires_grad:

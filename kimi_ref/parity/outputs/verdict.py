@@ -130,6 +130,8 @@ class OutputVerdict:
             status=status,
             error=whole.error if whole.error < HUGE else torch.inf,
             budget=whole.budget,
+            typical_error=whole.error if whole.error < HUGE else torch.inf,
+            typical_budget=whole.budget,
             rows=len(self.errors),
             rows_over=len(self.wrong_tokens()) if status == "fail" else 0,
             taps_to_add=self._taps_to_add() if status != "pass" else (),
