@@ -134,7 +134,10 @@ def test_a_mistake_in_kda_is_located_even_if_the_map_for_k2_is_asked_for(golden,
 
 
 def test_on_a_class_that_is_not_known_the_map_for_k2_lists_what_it_drops(port):
-    dump = recorded(type("Fork", (TextModel,), {})(port, False), "tensorrt-llm")
+    fork = nn.Module()
+    fork.model, fork.lm_head = Decoder(port.decoder, False), port.head
+    fork.forward = partial(TextModel.forward, fork)
+    dump = recorded(fork, "tensorrt-llm")
     assert dump.set_aside.keys() >= {"model.layers.0", "model.layers.0.linear_attn"}
 
 

@@ -171,13 +171,6 @@ def _narrow_mix(
     return (rounding(shares) * entries).sum(0).to(running.dtype)
 
 
-def _narrow_index_scores(rounding: Rounding, q: Tensor, keys: Tensor, weights: Tensor) -> Tensor:
-    """`index_scores`, with its two sums taken as 16-bit matrix products."""
-    matches = rounding(torch.einsum("bthk,bsk->bths", upcast(q), upcast(keys))).relu()
-    total = rounding(torch.einsum("bth,bths->bts", upcast(weights), matches))
-    return rounding(total * q.shape[2:].numel() ** -0.5)
-
-
 def _narrow_backward(router: Router) -> None:
     """A saturated sigmoid and the division by the weights' sum both cancel on the way back, so
     those steps themselves run in 16 bits. The score's `x` is already the logits."""
@@ -199,8 +192,6 @@ def _what_stays_wide(root: nn.Module, rounding: Rounding) -> None:
     for op in find(root, Op):
         if op.fn is mix_residuals:
             op.fn = partial(_narrow_mix, rounding)
-    for indexer in find(root, Indexer):  # the judge measures margins with it
-        vars(indexer.choose).setdefault("score", partial(_narrow_index_scores, rounding))
 
 
 def _every_result(root: nn.Module, rounding: Rounding) -> None:

@@ -171,7 +171,7 @@ class Choice:
     def noise(self, twin: "Choice") -> Tensor:
         """[R] the largest error in a twin's contending scores, where there is a choice to make.
 
-        Among hundreds of close scores, one that ranks far from the cut-off may cross it too.
+        Among hundreds of close or equal scores, one that ranks far from the cut-off may cross it.
         """
         both = [x.view(self.batch, self.tokens, -1) for x in (self.own, self.used)]
 
@@ -179,7 +179,7 @@ class Choice:
             scores = self.scores(rows)
             errors = (twin.scores(rows) - scores).abs().nan_to_num(posinf=0)
             largest = errors.gather(-1, self._contenders(scores)).amax(-1)
-            if self.used is not self.own and not self.of_keys:
+            if self.used is not self.own:
                 own, used = (selection_mask(x[:, rows], self.candidates) for x in both)
                 largest = largest.maximum((errors * (own != used)).amax(-1))
             return largest / score_range(scores) * self._is_contested(scores)
