@@ -60,6 +60,12 @@ def test_a_mistake_in_one_layer_is_placed_there():
     assert "only in model.layers.2" in report.explanations[0].fix
 
 
+def test_the_larger_of_two_mistakes_is_named_and_said_not_to_be_all():
+    both = kimi_ref.plant(port("shared-experts-dropped"), "logits-scale", value=1.03)
+    found = judged(scores(both), precision="bfloat16").explanations[0]
+    assert found.name == "shared-experts-dropped" and "A smaller fault remains" in found.fix
+
+
 def test_a_fault_in_decoding_is_placed_there_and_gets_taps_in_place_of_a_name():
     faulty = port()
     for layer in faulty.decoder.layers:

@@ -106,7 +106,7 @@ def test_llamacpp_reads_our_base_file_and_we_read_its_own():
     flags = ["--kl-divergence-base", "ours.kld", "--kl-divergence"]
     done = subprocess.run([*command, *flags], capture_output=True, text=True, check=True)
     assert abs(float(re.search(r"Mean +KLD: +(\S+)", done.stdout + done.stderr)[1])) < 1e-4
-    Path("text").write_text(" ".join(f"{n * n:x}" for n in range(200)))
-    flags = ["--file", "text", "--chunks", "4", "--kl-divergence-base", "theirs.kld"]
+    Path("text").write_text(" ".join(f"{n * n:x}" for n in range(600)))
+    flags = ["--file", "text", "--chunks", "12", "--kl-divergence-base", "theirs.kld"]
     subprocess.run([*command, *flags], capture_output=True, check=True)
     assert main(["diff", "checkpoint", "theirs.kld", "--precision", "float16"]) == 0

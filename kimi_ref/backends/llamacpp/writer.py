@@ -27,11 +27,12 @@ _NEVER_NARROWED = ("ssm_a", "conv1d", "ffn_gate_inp", "position_embd", "patch_em
 
 
 def _vocabulary(size: int) -> dict[str, Any]:
-    """Made-up tokens: the model takes ids, but the tower will not load without a vocabulary."""
+    """Made-up tokens: the model takes ids, but the tower will not load without a vocabulary.
+    Printable ASCII stands for itself, so that llama.cpp's programs can read a text."""
     return {
         "tokenizer.ggml.model": "gpt2",
         "tokenizer.ggml.pre": "kimi-k2",
-        "tokenizer.ggml.tokens": [f"t{n}" for n in range(size)],
+        "tokenizer.ggml.tokens": [chr(n) if 32 < n < 127 else f"t{n}" for n in range(size)],
         "tokenizer.ggml.merges": ["t 0"],
     }
 

@@ -118,7 +118,7 @@ class SGLangRank:
         pages, cache = self.scheduler.token_to_kv_pool_allocator, self.scheduler.tree_cache
         taken = pages.alloc(pages.available_size())
         with (
-            counting(events, "evictions", cache, "evict", lambda x: x.num_tokens_evicted > 0),
+            counting(events, "evictions", cache, "_evict", lambda x: x.num_tokens_evicted > 0),
             counting(events, "preemptions", scheduler, "retract_decode", lambda x: len(x[0])),
         ):
             yield

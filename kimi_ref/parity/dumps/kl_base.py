@@ -37,7 +37,10 @@ def kl_base_entries(path: Path, notes: Notes) -> Entries:
     with path.open("rb") as file:
         marked = file.read(len(MAGIC)) == MAGIC
     if not marked or len(sizes) < 3 or min(sizes) < 1 or sizes[0] < 3:
-        raise InputError(f"{path}: the header of llama.cpp's base file is damaged")
+        raise InputError(
+            f"{path}: the header of llama.cpp's base file is damaged, as it is if llama-perplexity "
+            "stopped early or had too little text"
+        )
     length, vocabulary, chunks = sizes
     check_limit(path, length * chunks, "tokens")
     check_limit(path, vocabulary, "vocabulary entries")

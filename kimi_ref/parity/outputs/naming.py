@@ -25,6 +25,8 @@ from kimi_ref.progress import progress
 SCREENED = 32  # wrong tokens
 FINALISTS = 4
 NEARER = 0.75  # a mistake must bring the median wrong token at least this much closer
+MOSTLY = 0.2  # or, if more than round-off is then left, this much: a port may make two mistakes
+MORE = " A smaller fault remains besides."
 RIVAL = 1.05  # a second name fits within this factor of the best
 LONE_RUNS = 48  # in all, for trying the likeliest mistakes in one layer or block at a time
 
@@ -134,19 +136,21 @@ def explain_outputs(
         own = replace(stage, errors=errors, twins=twins.maximum(twin.cpu()), reach=torch.inf)
         return all(measure.share <= 1 for measure, _ in token_tests(own))
 
-    def named(fits: list[_Fit]) -> list[_Fit]:
+    def named(fits: list[_Fit]) -> list[Explanation]:
         limit = NEARER * float(screen.start.norm(dim=1).median())
         near = sorted((x for x in fits if x.misfit < limit), key=lambda x: x.misfit)[:FINALISTS]
         final = [whole.fit(x.suspect) for x in near if x.misfit < 1.5 * near[0].misfit]
         final = sorted((x for x in final if x.misfit < NEARER * before), key=lambda x: x.misfit)
-        if not final or not explains(final[0]):
+        if not final or not ((wholly := explains(final[0])) or final[0].misfit < MOSTLY * before):
             return []
         close = [
             x
             for x in final
             if x.misfit <= RIVAL * final[0].misfit and x.suspect.is_plausible(x.value)
         ]
-        return sorted(close, key=lambda fit: fit.value is not None)
+        close.sort(key=lambda fit: fit.value is not None)
+        found = [fit.suspect.explanation(fit.value) for fit in close[:NAMES]]
+        return found if wholly else [replace(x, fix=x.fix + MORE) for x in found]
 
     suspects = suspects_in(
         dump, range(outputs.first, outputs.head + 1), MISTAKES.values(), outputs.tap
@@ -157,4 +161,4 @@ def explain_outputs(
             x for _, x in zip(range(LONE_RUNS), _in_single_units(fits, dump.graph), strict=False)
         ]
         found = named([screen.fit(suspect) for suspect in progress(alone, "trying single layers")])
-    return tuple(fit.suspect.explanation(fit.value) for fit in found[:NAMES])
+    return tuple(found)
