@@ -25,6 +25,7 @@ from kimi_ref.text.mla import MLA
 # A gradient's rows differ in size by any factor, and many are zero. One that is smaller than this
 # share of the usual is measured against that.
 SMALL_ROW = 0.25
+DRAWS = 8  # of what storing a parameter's gradient costs: one says little about a short row
 _PARTS = ("head", "expert", "request", "item")
 _BY_HEAD = ("q_", "k_", "v_", "kv_b_", "f_b_", "g_proj", "g_b_", "b_proj", "A_log", "dt_bias")
 
@@ -150,7 +151,8 @@ class Subject:
         return replace(stage, pooled=nonzero)
 
     def stages(self, rough: int) -> list[Stage]:
-        each = zip(*(twin.views(self.name) for twin in self.span.twins(rough)), strict=True)
+        views = [twin.views(self.name) for twin in self.span.twins(rough)]
+        each = zip(*views * (1 if self.tap or rough else DRAWS), strict=True)
         return [self._stage(view, twins, rough) for view, twins in enumerate(each)]
 
 
