@@ -14,7 +14,7 @@ from kimi_ref.parity.gradients.loss import Objective, objective_of
 from kimi_ref.parity.gradients.naming import Namer
 from kimi_ref.parity.gradients.spans import Span, spans_of
 from kimi_ref.parity.gradients.step import NEVER_REACHED, Step
-from kimi_ref.parity.gradients.verdicts import Judgement, Subject, judge_gradient
+from kimi_ref.parity.gradients.verdicts import GradientCase, GradientVerdict, judge_gradient
 from kimi_ref.parity.judge.choice_tests import ChoiceStage
 from kimi_ref.parity.judge.rounding import MULTIPLE, rounding
 from kimi_ref.parity.judge.stage import row_errors
@@ -57,9 +57,9 @@ def _open_ties(span: Span) -> tuple[str, ...]:
     return tuple(found)
 
 
-def _judge_span(span: Span, ties: tuple[str, ...]) -> Iterator[Judgement]:
+def _judge_span(span: Span, ties: tuple[str, ...]) -> Iterator[GradientVerdict]:
     for name in _in_backward_order(span):
-        if judged := judge_gradient(Subject(span, name)):
+        if judged := judge_gradient(GradientCase(span, name)):
             if ties and judged.result.status == "fail" and not judged.missing:
                 result = replace(judged.result, status="inconclusive", taps_to_add=ties)
                 judged = replace(judged, result=result)

@@ -10,7 +10,7 @@ from kimi_ref.parity.diagnosis.failures import FailingTap
 from kimi_ref.parity.diagnosis.suspects import NAMES, Suspect
 from kimi_ref.parity.gradients.loss import Objective
 from kimi_ref.parity.gradients.spans import Span
-from kimi_ref.parity.gradients.verdicts import Judgement
+from kimi_ref.parity.gradients.verdicts import GradientVerdict
 from kimi_ref.parity.mistakes import BACKWARD_MISTAKES
 from kimi_ref.parity.report.results import Explanation, Failure
 from kimi_ref.progress import progress
@@ -51,7 +51,7 @@ class Namer:
         self.searches, self.known = SEARCHES * search, set[Explanation]()
 
     def _explained(
-        self, span: Span, judged: Sequence[Judgement], candidates: Sequence[_Candidate]
+        self, span: Span, judged: Sequence[GradientVerdict], candidates: Sequence[_Candidate]
     ) -> dict[str, tuple[Explanation, ...]]:
         """A mistake must account for some failures, and break nothing that passes."""
         wrong = [x for x in judged if x.result.status == "fail"]
@@ -69,7 +69,7 @@ class Namer:
             found |= {name: tuple(best.values())[:NAMES]} if best else {}
         return found
 
-    def failures(self, span: Span, judged: Sequence[Judgement]) -> Iterator[FailingTap]:
+    def failures(self, span: Span, judged: Sequence[GradientVerdict]) -> Iterator[FailingTap]:
         if not (wrong := [x for x in judged if x.result.status == "fail"]):
             return
         candidates = list(_candidates(span)) if self.searches or self.known else []

@@ -36,7 +36,7 @@ def _grouping(kind: str, owner: Tensor) -> Components:
 
 
 @dataclass
-class Subject:
+class GradientCase:
     """A tap's gradient or a parameter's."""
 
     span: Span
@@ -166,8 +166,8 @@ def _worst_of_each(views: Iterable[list[Measure]]) -> tuple[Measure, ...]:
 
 
 @dataclass(frozen=True)
-class Judgement:
-    subject: Subject
+class GradientVerdict:
+    subject: GradientCase
     result: TapResult
     stages: Sequence[Stage] = ()
     missing: bool = False  # it should have arrived, and did not
@@ -223,7 +223,7 @@ class Judgement:
             yield f"wrong in {('rows', 'columns')[view]} {listed(places)}"
 
 
-def _may_be_chance(subject: Subject, stages: Sequence[Stage], share: float) -> bool:
+def _may_be_chance(subject: GradientCase, stages: Sequence[Stage], share: float) -> bool:
     """A narrow excess proves nothing where the twins only estimate the round-off of blocks, or if
     it lies in lone rows, which the steps inside a branch can magnify far more than in any twin."""
     if share > NARROW:
@@ -239,14 +239,14 @@ def _may_be_chance(subject: Subject, stages: Sequence[Stage], share: float) -> b
     return all(measure.share <= 1 for stage in rest for measure in run_tests(stage))
 
 
-def judge_gradient(subject: Subject) -> Judgement | None:
+def judge_gradient(subject: GradientCase) -> GradientVerdict | None:
     """None where there is rightly no gradient."""
     named = {"name": subject.spelling, "tap": subject.name + GRAD}
     held = [subject._held(len(view)) for view in subject.golden]
     golden = [view[rows] for view, rows in zip(subject.golden, held, strict=True)]
     finite = all(view.isfinite().all() for view in subject.theirs)
     if finite and not all(view.isfinite().all() for view in golden):
-        return Judgement(subject, TapResult(**named, status="given"))  # type: ignore[arg-type]
+        return GradientVerdict(subject, TapResult(**named, status="given"))  # type: ignore[arg-type]
     if not any(view.any() for view in subject.theirs):
         # Where a softmax has one key, say, float64 leaves a residue and 16 bits leave none.
         twin = subject.span.plain_twin.views(subject.name)
@@ -279,4 +279,4 @@ def judge_gradient(subject: Subject) -> Judgement | None:
         rows_over=int((row_shares(stage) > 1).sum()),
         tests=tests,
     )
-    return None if vanishes and share <= 1 else Judgement(subject, result, stages, missing)
+    return None if vanishes and share <= 1 else GradientVerdict(subject, result, stages, missing)

@@ -17,7 +17,7 @@ from kimi_ref.parity.port_weights.folds import Folds
 from kimi_ref.parity.port_weights.overlay import Overlay
 from kimi_ref.parity.port_weights.screening import nearest_rounding
 from kimi_ref.parity.port_weights.slips import likeness, name_slip
-from kimi_ref.parity.port_weights.tensor import Judgement, compare_tensor
+from kimi_ref.parity.port_weights.tensor import WeightVerdict, compare_tensor
 from kimi_ref.progress import progress
 from kimi_ref.weights.loading.held import row_blocks
 from kimi_ref.weights.loading.loader import origin_of
@@ -80,7 +80,7 @@ class _Judge:
             return judged._replace(fault=Fault("adapter", note))
         return judged
 
-    def _quickly(self, name: str) -> Judgement | None:
+    def _quickly(self, name: str) -> WeightVerdict | None:
         """For a large matrix that is unchanged, or evenly rounded: the dear tests on a few rows."""
         overlay, grid, peaks = self.overlay, self.overlay.grid(name), list[float]()
         if overlay.is_unchanged(name):

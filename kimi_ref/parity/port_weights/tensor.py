@@ -35,7 +35,7 @@ COMPENSATION = 3.0  # GPTQ lowers the outputs' error by raising the weights', up
 BEYOND_HIDDEN_LEVELS = 0.3  # decoding may hide a quantiser's levels, as undoing AWQ's scales does
 
 
-class Judgement(NamedTuple):
+class WeightVerdict(NamedTuple):
     distance: float  # the L2 error over the source's norm
     fault: Fault | None  # None if rounding explains it
     expected: float | None = None  # the distance that its format should cost, if that is known
@@ -84,7 +84,7 @@ def compare_tensor(
     grid: CodeGrid | None = None,
     doubt: float = 0.0,
     peaks: Sequence[float] = (),
-) -> Judgement:
+) -> WeightVerdict:
     """Judge one tensor.
 
     Args:
@@ -99,10 +99,10 @@ def compare_tensor(
     for port, source in blocks:
         # A sum is finite only if all its terms are, and needs no memory.
         if not (port.sum().isfinite() or port.isfinite().all()):
-            return Judgement(1.0, Fault("not-finite", "holds NaN or infinity"))
+            return WeightVerdict(1.0, Fault("not-finite", "holds NaN or infinity"))
         source = source if source.sum().isfinite() else source.nan_to_num(0, 0, 0)
         if port.ndim == 1:
-            return Judgement(distance(port, source), _vector_fault(port, source, doubt))
+            return WeightVerdict(distance(port, source), _vector_fault(port, source, doubt))
         residual.add(port.flatten(1), source := source.flatten(1))
         if grid:
             cost += grid.squared_error(source)
@@ -116,4 +116,4 @@ def compare_tensor(
         fault = (
             _in_a_format(residual, grid, far, expected) if grid else _in_plain_floats(residual, far)
         )
-    return Judgement(far, fault, expected if grid else None)
+    return WeightVerdict(far, fault, expected if grid else None)
