@@ -74,6 +74,18 @@ def test_a_pt2_passes_in_other_precisions(k31, precision):
     assert result.report.precision["text"] == precision
 
 
+@pytest.mark.parametrize("mistake", [None, "kda-beta-dropped"])
+def test_a_bfloat16_graph_without_taps_gets_a_verdict(mistake, tmp_path):
+    model = kimi_ref.load("kimi-linear-tiny")
+    port = plant(model, mistake) if mistake else model
+    export(port, tmp_path / "export", "pt2", precision="bfloat16")
+    result = check(model, tmp_path / "export", examples=0, shrink=False)
+    assert result.verdict == ("fail" if mistake else "pass"), str(result)
+    assert not mistake or mistake in result.diagnosis
+    few = check(model, tmp_path / "export", cases=[Shape(tokens=3)], shrink=False)
+    assert mistake or few.verdict != "fail"
+
+
 @pytest.mark.parametrize(
     "release", ["kimi-linear", pytest.param("kimi-k3", marks=pytest.mark.slow)]
 )

@@ -60,9 +60,9 @@ def _worst_of_each(answers: Sequence[tuple[Measure, Tensor]]) -> tuple[Measure, 
 def _status(stage: TokenStage, tests: Sequence[Measure], scale: float, anchored: bool) -> Status:
     if any(measure.share > 1 for measure in tests):
         return "fail"
-    enough = anchored or stage.has_enough
-    budget = min(x.budget for x in tests if x.test in ("median token", "lone token"))
-    return "pass" if enough and budget <= VAGUE * scale else "inconclusive"
+    budgets = (x.budget for x in tests if x.test in ("median token", "lone token"))
+    is_sharp = (anchored or stage.has_enough) and min(budgets) <= VAGUE * scale
+    return "pass" if is_sharp else "inconclusive"
 
 
 class OutputVerdict:
