@@ -116,7 +116,7 @@ def test_a_real_reply_of_vllms_passes_however_it_was_saved(cases, tmp_path):
         kimi_ref.load("kimi-k2-small"),
     )
     texts = {
-        "both.json": json.dumps(saved, indent=1),
+        "both.json": json.dumps(saved, indent=1, sort_keys=True),
         "reply.jsonl": json.dumps(saved["reply"]) + "\r\n\r\n",
     }
     for name, text in texts.items():
@@ -125,5 +125,8 @@ def test_a_real_reply_of_vllms_passes_however_it_was_saved(cases, tmp_path):
     assert {(x.verdict, x.precision["text"], x.budget_used) for x in reports} == {
         ("pass", "bfloat16", reports[0].budget_used)
     }
+    (tmp_path / "empty.jsonl").write_text("\n")
+    with pytest.raises(kimi_ref.InputError, match="holds no replies"):
+        kimi_ref.diff(golden, tmp_path / "empty.jsonl")
     other = kimi_ref.load("kimi-k2-small", seed=1)
     assert kimi_ref.diff(other, cases / "vllm-reply.json", diagnose=False).verdict == "fail"

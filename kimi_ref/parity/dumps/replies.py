@@ -84,7 +84,7 @@ def _token_id(token: str) -> int | None:
 
 def _likeliest(scores: Scores, count: int) -> Scores:
     """vLLM lists the token that follows beside the top k, so a list may be one longer."""
-    return dict(sorted(scores.items(), key=lambda item: -item[1])[:count])
+    return dict(sorted(scores.items(), key=lambda item: (-item[1], item[0]))[:count])
 
 
 def _completion(request: Json, reply: Json, choice: Json) -> Exchange:
@@ -253,6 +253,8 @@ def reply_entries(path: Path, _: Notes) -> Entries:
         pieces = data.splitlines() if path.suffix.lower() == ".jsonl" else [data]
         documents = [json.loads(piece) for piece in pieces if piece.strip()]
         items = [x for found in documents for x in (found if isinstance(found, list) else [found])]
+        if not items:
+            raise InputError("holds no replies")
         pairs = [(x.get("request") or {}, x.get("reply", x.get("response", x))) for x in items]
         tensors = traffic_of([found for pair in pairs for found in exchanges_of(*pair)])
     except InputError as error:
