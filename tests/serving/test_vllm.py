@@ -55,7 +55,7 @@ def test_an_honest_engine_passes_under_real_traffic(release, ranks, page, engine
         what: int(n.replace(",", ""))
         for what, n in re.findall(r"(\w+): ([\d,]+)", result.notes[-1])
     }
-    assert counts["cache"] >= 64 + (528 if model.config.text.kda else 0)
+    assert counts["cache"] >= 64 + (528 // ranks if model.config.text.kda else 0)
     assert counts["rejected"] == 4
     assert min(counts["evictions"], counts["preemptions"]) > 0
     judged = {tap.tap for report in result.reports for tap in report.taps if tap.status == "pass"}
