@@ -47,6 +47,10 @@ def standard_traffic(config: Config, able: Capabilities, seed: int = 0) -> list[
         earlier = (Request(tokens=able.page), replace(filling, delay=ALONE))
         both = (*earlier, filling) if able.page <= block else (filling, filling)
         wanted.append(Traffic(requests=both, cramped=True))
+        if config.text.kda and able.page < able.prefix_block:
+            # Only a whole block is kept, and evicting that frees too much for a preemption.
+            kept = (Request(tokens=able.prefix_block + 1), earlier[1])
+            wanted.append(Traffic(requests=kept, cramped=True))
     return [replace(traffic, seed=seed).within(able, config) for traffic in wanted]
 
 

@@ -181,7 +181,9 @@ class Choice:
             largest = errors.gather(-1, self._contenders(scores)).amax(-1)
             if self.used is not self.own:
                 own, used = (selection_mask(x[:, rows], self.candidates) for x in both)
-                largest = largest.maximum((errors * (own != used)).amax(-1))
+                crossed = (errors * (own != used)).amax(-1)
+                # Among keys, that matters where the relu has left the contenders at exactly 0.
+                largest = largest.maximum(crossed * (largest == 0) if self.of_keys else crossed)
             return largest / score_range(scores) * self._is_contested(scores)
 
         return self._each_row(measure)
