@@ -7,6 +7,7 @@ import math
 from dataclasses import dataclass
 from functools import cached_property
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -25,6 +26,14 @@ def tail_for(questions: int) -> float:
 
 def rms(x: Tensor, dim: int) -> Tensor:
     return x.square().mean(dim).sqrt()
+
+
+def _row_medians(x: Tensor) -> Tensor:
+    """[R, W] -> [R, 1]. On a CPU, numpy's selection is several times as fast as torch's."""
+    if not x.is_cpu:
+        return x.median(1, keepdim=True).values
+    middle = (x.shape[1] - 1) // 2
+    return torch.from_numpy(np.partition(x.detach().numpy(), middle)[:, middle, None])
 
 
 def ordinary(levels: Tensor) -> Tensor:
@@ -95,9 +104,9 @@ class Noise:
         shares = variance / variance.mean(1, keepdim=True).clamp(min=TINY)
         channels = shares.mean(0)
         channels = channels.maximum(channels.median()).clamp(min=TINY)
-        rows = (variance / channels).median(1, keepdim=True).values
+        rows = _row_medians(variance / channels)
         size = self.golden.abs()
-        size = size.maximum(size.median(1, keepdim=True).values)
+        size = size.maximum(_row_medians(size))
         level = variance.maximum(rows * channels).sqrt() + rounding(self.dtype) / 2 * size
         return level.clamp(min=rounding(self.dtype) ** 2)
 

@@ -1,5 +1,6 @@
 """Copies of a model to hook, cast or break without touching the original."""
 
+import sys
 from collections.abc import Iterable
 from functools import partial
 from types import FunctionType, MethodType
@@ -17,6 +18,12 @@ _CALLABLES = (FunctionType, MethodType, partial)
 
 def _below(child: str, paths: list[str]) -> list[str]:
     return [path.partition(".")[2] for path in paths if path.partition(".")[0] == child]
+
+
+def _is_a_formula(value: Any) -> bool:
+    """One of our top-level functions, which cannot refer to a model, and so need not be searched."""
+    is_ours = isinstance(value, FunctionType) and (value.__module__ or "").startswith("kimi_ref.")
+    return is_ours and getattr(sys.modules[value.__module__], value.__name__, None) is value
 
 
 class _Copier:
@@ -41,7 +48,7 @@ class _Copier:
         for key, value in vars(module).items():
             if isinstance(value, (dict, set)):  # a tuple is quicker than a union
                 attributes[key] = value.copy()
-            elif callable(value):
+            elif callable(value) and not _is_a_formula(value):
                 self.callables.append((attributes, key))
         for hooks in twin._forward_pre_hooks, twin._forward_hooks:
             self.callables += [(hooks, key) for key in hooks]
