@@ -21,7 +21,7 @@ def _below(child: str, paths: list[str]) -> list[str]:
 
 
 def _is_a_formula(value: Any) -> bool:
-    """One of our top-level functions, which cannot refer to a model, and so need not be searched."""
+    """One of our top-level functions, which refer to no model, and so need not be searched."""
     is_ours = isinstance(value, FunctionType) and (value.__module__ or "").startswith("kimi_ref.")
     return is_ours and getattr(sys.modules[value.__module__], value.__name__, None) is value
 
