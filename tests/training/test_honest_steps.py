@@ -1,6 +1,7 @@
 """Honest steps whose gradients are far from the exact ones, and must not fail."""
 
 import os
+import re
 import subprocess
 from pathlib import Path
 
@@ -25,15 +26,19 @@ def test_it_does_not_fail(trial):
 
 @pytest.mark.parity
 @pytest.mark.parametrize(
-    "case",
+    ("case", "unclear"),
     [
-        "kimi-linear fast-decays 80-tokens",
-        pytest.param("kimi-k3 massive packed", marks=pytest.mark.slow),
-        pytest.param("kimi-k3 slow-decays 80-tokens", marks=pytest.mark.slow),
+        ("kimi-linear fast-decays 80-tokens", []),
+        pytest.param("kimi-k3 slow-decays 80-tokens", [], marks=pytest.mark.slow),
+        # In MLA, and not in fla's kernels: that gradient is as small as its round-off.
+        pytest.param("kimi-k3 massive packed", ["q_a_layernorm"], marks=pytest.mark.slow),
     ],
 )
-def test_flas_backward_kernels_pass_inside_a_whole_model(engines_python, case):
+def test_flas_backward_kernels_pass_inside_a_whole_model(engines_python, case, unclear):
     command = [engines_python, Path(__file__).with_name("fla_step.py"), *case.split()]
     env = os.environ | {"PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1"}
     done = subprocess.run(command, env=env, capture_output=True, text=True)
-    assert done.stdout.startswith("PASS") and "A_log.grad" in done.stdout, done.stdout + done.stderr
+    said = done.stdout + done.stderr
+    assert done.stdout.startswith("INCONCLUSIVE" if unclear else "PASS"), said
+    assert re.findall(r"(?m)^unclear .*\.(\w+)\.weight\.grad$", done.stdout) == unclear, said
+    assert re.search(r"(?m)^ok .*A_log\.grad$", done.stdout), said
