@@ -128,8 +128,8 @@ def test_bugs_in_rolling_back_and_in_the_prefix_cache_are_located(checkout, synt
     )
     checkout(  # row 37: the state at the end of a cached prefix is never saved
         "v1/core/single_type_kv_cache_manager.py",
-        "append((source_block, cow_block))\n                        source_block.ref_cnt",
-        "append((cow_block, cow_block))\n                        cow_block.ref_cnt",
+        "append((source_block, cow_block))\n                    source_block.ref_cnt",
+        "append((cow_block, cow_block))\n                    cow_block.ref_cnt",
     )
     model = kimi_ref.load(synth("kimi-linear", "--layers=4", "--experts=4"))
     options = {"precision": "bfloat16", "correct": "all", "examples": 0, "shrink": False}
