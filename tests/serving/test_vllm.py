@@ -126,10 +126,13 @@ def test_bugs_in_rolling_back_and_in_the_prefix_cache_are_located(checkout, synt
         "tl.load(num_accepted_tokens_ptr + idx_seq).to(tl.int64) - 1\n",
         "tl.load(num_accepted_tokens_ptr + idx_seq).to(tl.int64) * 0\n",
     )
-    checkout(  # row 37: the state at the end of a cached prefix is never saved
+    checkout(  # row 37: a request that takes a prefix starts from a block that was never filled
         "v1/core/single_type_kv_cache_manager.py",
-        "append((source_block, cow_block))\n                    source_block.ref_cnt",
-        "append((cow_block, cow_block))\n                    cow_block.ref_cnt",
+        "self._apply_cow(request_id, block_idx, source_block, cow_block)\n                    ret",
+        "self._apply_cow(request_id, block_idx, source_block, cow_block)\n"
+        "                    self._pending_cow_copies[-1] = (source_block, source_block)\n"
+        "                    source_block.ref_cnt += 1; cow_block.ref_cnt -= 1\n"
+        "                    ret",
     )
     model = kimi_ref.load(synth("kimi-linear", "--layers=4", "--experts=4"))
     options = {"precision": "bfloat16", "correct": "all", "examples": 0, "shrink": False}
@@ -138,7 +141,7 @@ def test_bugs_in_rolling_back_and_in_the_prefix_cache_are_located(checkout, synt
     assert mixed.verdict == "pass"
     assert warm.report.first_failure == drafts.report.first_failure == "model.layers.0.self_attn"
     assert warm.report.pattern[0] == (
-        "first wrong at request 1, pass 2, position 64, "
+        "first wrong at request 1, pass 1, position 64, "
         "just after the prefix that it takes from request 0"
     )
     assert drafts.report.pattern[0] == (
