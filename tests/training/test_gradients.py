@@ -114,6 +114,30 @@ def test_a_frozen_parameter_is_listed_and_one_without_a_gradient_fails():
     assert "no gradient arrived" in report.pattern[0]
 
 
+@pytest.mark.parametrize(
+    ("left_out", "layers"),
+    [
+        ("layers.1.mlp.gate.weight", None),
+        ("lm_head.weight", None),
+        ("layers.1.mlp.gate.weight", "1"),
+    ],
+)
+def test_a_gradient_that_is_left_out_may_be_a_lost_one(left_out, layers):
+    step = dict(recorded(trainee(), layers=layers))
+    assert kimi_ref.diff(load(K2), step).verdict == "pass"
+    step = {name: x for name, x in step.items() if not name.endswith(f"{left_out}.grad")}
+    report = kimi_ref.diff(load(K2), step)
+    assert report.verdict == "inconclusive"
+    assert left_out in report.doubt
+    assert kimi_ref.diff(load(K2), step, partial=True).verdict == "pass"
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_a_negative_factor_is_no_loss_scale(count):
+    step = recorded(trainee(), batches=[(IDS, LABELS)] * count, factor=-1 / count)
+    assert kimi_ref.diff(load(K2), step).first_failure == "loss"
+
+
 def test_gradients_that_cannot_be_judged_give_no_pass():
     step, parameters = honest_step(), dict(load(K2).named_parameters())
     of_taps = {n: x for n, x in step.items() if n.removesuffix(".grad") not in parameters}

@@ -205,14 +205,19 @@ def _result(runs: Runs, tap: Tap, outcome: Outcome, status: Status, flips: int) 
     )
 
 
+def _is_finite(values: Tensor, rows: Tensor) -> bool:
+    """A sum shows any NaN or infinity, several times as fast as a test of each element."""
+    return bool(values.sum(-1, dtype=torch.float64)[rows].isfinite().all())
+
+
 def judge_tap(runs: Runs, tap: Tap) -> tuple[TapResult, Outcome | None]:
     """There is no outcome for a tap that is taken on trust, since its inputs are unknown."""
     dump, held = runs.dump, runs.dump.frame(tap).held
-    finite = bool(dump.value(tap)[held].isfinite().all())
+    finite = _is_finite(dump.value(tap), held)
     if tap.kind == "choice":
         known = runs.golden.choices[tap.name].known
     else:
-        known = bool(runs.golden.values[tap.name][held].sum().isfinite())
+        known = _is_finite(runs.golden.values[tap.name], held)
     if not known and not dump.incomplete:
         raise InputError(f"{tap.name}: the golden model's value is not finite; check its weights")
     if not held.any() or (not known and finite):

@@ -8,7 +8,7 @@ import torch
 from kimi_ref.parity.arithmetic.twins import Arithmetic
 from kimi_ref.parity.diagnosis.failures import FailingTap, distinct_failures
 from kimi_ref.parity.dtypes import parse_dtype
-from kimi_ref.parity.dumps.training import AGAIN, FROZEN, GRAD, LOSS
+from kimi_ref.parity.dumps.training import AGAIN, FROZEN, GRAD, LOSS, NO_GRAD
 from kimi_ref.parity.gradients.backward import parameters_in, starting_tap
 from kimi_ref.parity.gradients.loss import Objective, objective_of
 from kimi_ref.parity.gradients.naming import Namer
@@ -97,19 +97,42 @@ def _repeated(step: Step, dtype: torch.dtype) -> Iterator[tuple[TapResult, Failu
             yield result, Failure(name=name, size=error, pattern=(why,))
 
 
-def _coverage(step: Step, results: list[TapResult], partial: bool) -> tuple[str | None, str | None]:
-    """The doubt, and the part of the gradients that was judged if that is not all."""
-    graph, judged = step.dump.graph, {x.tap for x in results if x.status != "given"}
-    units = (n for n in range(len(graph.units)) if graph.runs(n))
-    names = [x for n in units for x in parameters_in(step, n) if not NEVER_REACHED.search(x)]
+def _parameters(step: Step) -> Iterator[list[str]]:
+    """Those that the loss reaches, for each unit that runs."""
+    graph = step.dump.graph
+    for unit in filter(graph.runs, range(len(graph.units))):
+        yield [name for name in parameters_in(step, unit) if not NEVER_REACHED.search(name)]
+
+
+def _unmentioned(step: Step, whole: bool) -> Iterator[str]:
+    """Parameters that may be frozen, or may have lost their gradient: the dump does not say.
+    A dump of some layers answers only for those in which it has a gradient."""
+    for names in _parameters(step):
+        if whole or any(step.is_judged(member) for x in names for member in step.members(x)):
+            yield from (x for x in names if not any(map(step.state, step.members(x))))
+
+
+def _judged_part(step: Step, results: list[TapResult]) -> str | None:
+    names = [name for unit in _parameters(step) for name in unit]
     given = {x.tap for x in results if x.status == "given"}
     known = sum(any(map(step.state, step.members(x))) and x + GRAD not in given for x in names)
-    part = f"the gradients of {known} of {len(names)} parameters" if known < len(names) else None
+    return f"the gradients of {known} of {len(names)} parameters" if known < len(names) else None
+
+
+def _doubt(step: Step, results: list[TapResult], whole: bool, partial: bool) -> str | None:
+    judged = {x.tap for x in results if x.status != "given"}
     if step.unread:
-        return f"{step.unread[0]} is the gradient of no parameter of this model", part
-    if partial and judged or any(name + GRAD in judged for name in step.shapes):  # noqa: RUF021
-        return None, part
-    return "no parameter has a gradient to judge; give --partial to ask about the taps' alone", part
+        return f"{step.unread[0]} is the gradient of no parameter of this model"
+    if not (judged if partial else any(name + GRAD in judged for name in step.shapes)):
+        return "no parameter has a gradient to judge; give --partial to ask about the taps' alone"
+    if not partial and (name := next(_unmentioned(step, whole), None)):
+        return (
+            f"the dump has no {name}{GRAD}, nor {FROZEN} or {NO_GRAD} in its place to say why; "
+            "give --partial to ask about the gradients that it has"
+        )
+    if noisy := [x.name for x in results if x.status == "inconclusive" and not x.taps_to_add]:
+        return f"the round-off of {noisy[0]} is too large, or too uncertain, for a verdict"
+    return None
 
 
 def with_gradients(
@@ -144,16 +167,12 @@ def with_gradients(
         if result.status == "fail"
     )
     failures = distinct_failures([*earlier, *failing])
-    doubt, part = _coverage(step, results, partial)
-    if any(x.status == "inconclusive" and not x.taps_to_add for x in results):
-        noisy = next(x.name for x in results if x.status == "inconclusive" and not x.taps_to_add)
-        doubt = doubt or f"the round-off of {noisy} is too large, or too uncertain, for a verdict"
     return replace(
         report,
         taps=(*report.taps, *(result for result, _ in first), *results),
-        part=" and ".join(filter(None, (report.part, part))) or None,
+        part=" and ".join(filter(None, (report.part, _judged_part(step, results)))) or None,
         explanations=failures[0].explanations if failures else (),
         pattern=failures[0].pattern if failures else report.pattern,
         failures=tuple(sorted(failures, key=lambda failure: -failure.size)),
-        doubt=report.doubt or doubt,
+        doubt=report.doubt or _doubt(step, results, report.part is None, partial),
     )

@@ -180,6 +180,7 @@ def objective_of(
         return None
     # One micro-batch may be any share of its step. Several are a whole step, so their factors may
     # hold nothing but their shares and a loss scale.
-    scale = float(factors[0]) if len(sizes) == 1 else None if factors.sum() >= LOSS_SCALE else 1.0
+    share = abs(float(factors[0]))  # a negative factor climbs the loss, and is no share
+    scale = share if len(sizes) == 1 else None if factors.sum() >= LOSS_SCALE else 1.0
     objective = Objective.of(case, labels, name != LABELS[0], declared, sizes)
     return replace(objective, theirs=float(factors @ losses), scale=scale)
