@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from kimi_ref.common.norm import rms_norm
+from kimi_ref.fast.attention import blocked_attention
 from kimi_ref.parity.anchoring.aligned import AlignedDump
 from kimi_ref.parity.judge.stage import Components
 from kimi_ref.parity.run.edits import (
@@ -75,8 +76,11 @@ class Contributions:
         change_use(feed_forward, partial(self._keep, "feed-forward"))
         if isinstance(attention, KDA):
             intercept(attention.core, partial(self._nudge_kda, attention.o_norm.eps))
-        elif not (self.in_text and attention.config.absorbed):
-            intercept(attention.core, self._nudge_scale, innermost=True)
+        elif not self.in_text:
+            nudge = partial(self._nudge_tower, attention.core.constants["scale"])
+            intercept(attention.core, nudge, innermost=True)
+        elif not attention.config.absorbed:
+            intercept(attention.core, self._nudge_mla, innermost=True)
         if isinstance(feed_forward, MoE):
             self._watch_experts(feed_forward)
 
@@ -84,25 +88,31 @@ class Contributions:
         self.seen[name] = x.reshape(self.count, -1)[self.rows].float()
         return x
 
-    def _nudge_scale(self, call: Call) -> Tensor:
+    def _nudge_mla(self, call: Call) -> Tensor:
         """By what factor each head's result grows with the softmax scale, or as well with q."""
-        result = call()
-        if self.in_text:
-            skipped = call.q.shape[1] - self.tokens
-            queries = range(skipped, skipped + self.tokens)
+        result, skipped = call(), call.q.shape[1] - self.tokens
+        queries = range(skipped, skipped + self.tokens)
 
-            def shifted(rows: slice) -> Tensor:
-                return call.visible(slice(queries[rows].start, queries[rows].stop))
+        def shifted(rows: slice) -> Tensor:
+            return call.visible(slice(queries[rows].start, queries[rows].stop))
 
-            nudged = call(q=call.q[:, skipped:] * (1 + NUDGE), visible=shifted).flatten(0, 1)
-            out = result[:, skipped:].flatten(0, 1)
-        else:  # the items that hold the sampled patches
-            first = int((call.item == call.item[-self.tokens]).nonzero()[0])
-            given = {name: getattr(call, name)[first:] for name in ("k", "v", "item")}
-            nudged = call(q=call.q[first:] * (1 + NUDGE), **given)[-self.tokens :]
-            out = result[-self.tokens :]
-        self.growth["softmax scale"] = (_growth(nudged, out),) * 2
+        nudged = call(q=call.q[:, skipped:] * (1 + NUDGE), visible=shifted).flatten(0, 1)
+        self.growth["softmax scale"] = (_growth(nudged, result[:, skipped:].flatten(0, 1)),) * 2
         return result
+
+    def _nudge_tower(self, scale: float, call: Call) -> Tensor:
+        """The same. This core takes all the queries or none, so the sampled ones run apart."""
+        q, items = call.q[None, -self.tokens :], call.item[-self.tokens :, None]
+
+        def same_item(rows: slice) -> Tensor:
+            return (items[rows] == call.item)[None]
+
+        nudged, out = (
+            blocked_attention(q, call.k[None], call.v[None], scale * factor, same_item)[0]
+            for factor in (1 + NUDGE, 1)
+        )
+        self.growth["softmax scale"] = (_growth(nudged, out),) * 2
+        return call()
 
     def _nudge_kda(self, eps: float, call: Call) -> Any:
         """Heads do not meet in the core, so one run nudges them all."""
