@@ -166,6 +166,8 @@ def test_an_adapter_that_a_port_leaves_out_fails_where_it_should_act(tmp_path):
     ("change", "said"),
     [
         ({"use_dora": True}, "DoRA"),
+        ({"velora_config": {"scale": 1.0}}, "VeLoRA"),
+        ({"monteclora_config": {"num_samples": 8}}, "MonteCLoRA"),
         ({"peft_type": "IA3"}, "IA3"),
         ({"init_lora_weights": "pissa"}, "pissa"),
     ],

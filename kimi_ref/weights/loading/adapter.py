@@ -33,6 +33,8 @@ _VARIANTS = {
     "alora_invocation_tokens": "activated LoRA",
     "arrow_config": "Arrow",
     "kasa_config": "KaSA",
+    "monteclora_config": "MonteCLoRA",
+    "velora_config": "VeLoRA",
     "lora_bias": "LoRA with a bias",
     "layer_replication": "layer replication",
     "trainable_token_indices": "trainable tokens",
