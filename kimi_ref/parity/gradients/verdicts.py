@@ -16,6 +16,7 @@ from kimi_ref.parity.gradients.backward import Gradients, starting_tap
 from kimi_ref.parity.gradients.sketches import Views, pool_size
 from kimi_ref.parity.gradients.spans import Span
 from kimi_ref.parity.judge.noise import tail_for
+from kimi_ref.parity.judge.rounding import MULTIPLE
 from kimi_ref.parity.judge.stage import HUGE, Components, Stage
 from kimi_ref.parity.judge.value_tests import POOLED_ROWS, row_shares, run_tests
 from kimi_ref.parity.report.results import Measure, Status, TapResult
@@ -26,6 +27,7 @@ from kimi_ref.text.mla import MLA
 # share of the usual is measured against that.
 SMALL_ROW = 0.25
 DRAWS = 8  # of what storing a parameter's gradient costs: one says little about a short row
+LONE_SHARE = 1 / 40  # of many rows, so many more than `LONE_ROWS` still count as lone
 _PARTS = ("head", "expert", "request", "item")
 _BY_HEAD = ("q_", "k_", "v_", "kv_b_", "f_b_", "g_proj", "g_b_", "b_proj", "A_log", "dt_bias")
 
@@ -232,11 +234,18 @@ def _may_be_chance(subject: GradientCase, stages: Sequence[Stage], share: float)
     if subject.span.carries_blocks and (is_start or "embed_tokens" in subject.name):
         return True
     wrong = [row_shares(stage) > 1 for stage in stages]
-    if not 0 < sum(int(x.sum()) for x in wrong) <= LONE_ROWS or len(wrong[0]) < POOLED_ROWS:
+    lone = max(LONE_ROWS, LONE_SHARE * int(stages[0].pooled.sum()))
+    if not 0 < sum(int(x.sum()) for x in wrong) <= lone or len(wrong[0]) < POOLED_ROWS:
         return False
     pairs = zip(stages, wrong, strict=True)
     rest = (replace(stage, rows=stage.rows & ~x, pooled=stage.pooled & ~x) for stage, x in pairs)
     return all(measure.share <= 1 for stage in rest for measure in run_tests(stage))
+
+
+def _is_mostly_round_off(median: Measure | None) -> bool:
+    """Behind a saturated softmax, a gradient hangs on near-ties between keys. One of them, rounded
+    as no twin did, can outweigh all the rest, and only the median row is proof against that."""
+    return bool(median and median.share <= 1 and median.budget > MULTIPLE * VAGUE_BRANCH)
 
 
 def judge_gradient(subject: GradientCase) -> GradientVerdict | None:
@@ -264,10 +273,11 @@ def judge_gradient(subject: GradientCase) -> GradientVerdict | None:
     vanishes = float(stage.noise.golden.abs().max()) < 1e-6  # as where a softmax has one key
     missing = GRAD not in subject.states and not vanishes
     status: Status = "inconclusive" if room > VAGUE_BRANCH and not vanishes else "pass"
-    if share > 1 or missing:
-        status = (
-            "inconclusive" if not missing and _may_be_chance(subject, stages, share) else "fail"
-        )
+    if missing or (share > 1 and not finite):
+        status = "fail"
+    elif share > 1:
+        unsure = _is_mostly_round_off(median) or _may_be_chance(subject, stages, share)
+        status = "inconclusive" if unsure else "fail"
     result = TapResult(
         **named,  # type: ignore[arg-type]
         status=status,
