@@ -7,6 +7,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from kimi_ref.common.precision import wide
 from kimi_ref.parity.anchoring.components import components_of
 from kimi_ref.parity.anchoring.verdicts import HOPELESS, LONE_ROWS, NARROW, VAGUE_BRANCH
 from kimi_ref.parity.arithmetic.rough import SPACING, pieces_of
@@ -27,7 +28,6 @@ from kimi_ref.text.mla import MLA
 # share of the usual is measured against that.
 SMALL_ROW = 0.25
 DRAWS = 8  # of what storing a parameter's gradient costs: one says little about a short row
-LONE_SHARE = 1 / 40  # of many rows, so many more than `LONE_ROWS` still count as lone
 _PARTS = ("head", "expert", "request", "item")
 _BY_HEAD = ("q_", "k_", "v_", "kv_b_", "f_b_", "g_proj", "g_b_", "b_proj", "A_log", "dt_bias")
 
@@ -125,7 +125,9 @@ class GradientCase:
         )
         nonzero = held & (norms[:, 0] > 0)
         usual = float(norms[nonzero].median()) if nonzero.any() else 0.0
-        floor = max(SMALL_ROW * usual, noise, 1e-150)
+        # A fast decay leaves most rows so far below the largest that only round-off is in them.
+        largest = float((norms[:, 0] * held).nan_to_num(0, 0).max())
+        floor = max(SMALL_ROW * usual, noise, torch.finfo(wide(self.dtype)).eps * largest, 1e-150)
         size = (
             (golden.square() + norms.square() / golden.shape[1]).sqrt()
             * (self.tap is None)
@@ -225,17 +227,24 @@ class GradientVerdict:
             yield f"wrong in {('rows', 'columns')[view]} {listed(places)}"
 
 
+def _repeats_itself(subject: GradientCase) -> bool:
+    """Equal tokens round alike, so a text of a few ids gives each twin only a few samples."""
+    ids = subject.step.dump.case.inputs.get("input_ids")
+    return ids is not None and len(ids.unique()) < min(POOLED_ROWS, ids.numel() / POOLED_ROWS)
+
+
 def _may_be_chance(subject: GradientCase, stages: Sequence[Stage], share: float) -> bool:
     """A narrow excess proves nothing where the twins only estimate the round-off of blocks, or if
     it lies in lone rows, which the steps inside a branch can magnify far more than in any twin."""
     if share > NARROW:
         return False
+    if _repeats_itself(subject):
+        return True
     is_start = subject.tap and subject.tap == starting_tap(subject.step, subject.span.units)
     if subject.span.carries_blocks and (is_start or "embed_tokens" in subject.name):
         return True
     wrong = [row_shares(stage) > 1 for stage in stages]
-    lone = max(LONE_ROWS, LONE_SHARE * int(stages[0].pooled.sum()))
-    if not 0 < sum(int(x.sum()) for x in wrong) <= lone or len(wrong[0]) < POOLED_ROWS:
+    if not 0 < sum(int(x.sum()) for x in wrong) <= LONE_ROWS or len(wrong[0]) < POOLED_ROWS:
         return False
     pairs = zip(stages, wrong, strict=True)
     rest = (replace(stage, rows=stage.rows & ~x, pooled=stage.pooled & ~x) for stage, x in pairs)
