@@ -13,7 +13,7 @@ ROOT = Path(__file__).parents[2]
 HARD = {
     "a saturated router": ["h1006", "h1013", "h1018", "h1020"],
     "a norm that cancels most of its gradient": ["h1028", "h1044", "h1130", "h1373", "h1437"],
-    "equal tokens": ["h1029", "h1104", "h1357", "h7207", "h7495", "h9181", "h9434"],
+    "equal tokens": ["h1029", "h1104", "h1357", "h7207", "h7495", "h9181", "h9434", "h11282"],
     "rows that a fast decay all but removes": ["h9082"],
     "a saturated softmax": ["h7020"],
     "an indexer under autocast": ["h1426"],

@@ -251,10 +251,12 @@ def _may_be_chance(subject: GradientCase, stages: Sequence[Stage], share: float)
     return all(measure.share <= 1 for stage in rest for measure in run_tests(stage))
 
 
-def _is_mostly_round_off(median: Measure | None) -> bool:
-    """Behind a saturated softmax, a gradient hangs on near-ties between keys. One of them, rounded
-    as no twin did, can outweigh all the rest, and only the median row is proof against that."""
-    return bool(median and median.share <= 1 and median.budget > MULTIPLE * VAGUE_BRANCH)
+def _only_outliers(subject: GradientCase, median: Measure | None) -> bool:
+    """Behind a saturated softmax, or on repeated tokens, one value that is rounded as in no twin
+    can move many rows by any amount. Only the median row is proof against that."""
+    if not median or median.share > 1:
+        return False
+    return median.budget > MULTIPLE * VAGUE_BRANCH or _repeats_itself(subject)
 
 
 def judge_gradient(subject: GradientCase) -> GradientVerdict | None:
@@ -285,7 +287,7 @@ def judge_gradient(subject: GradientCase) -> GradientVerdict | None:
     if missing or (share > 1 and not finite):
         status = "fail"
     elif share > 1:
-        unsure = _is_mostly_round_off(median) or _may_be_chance(subject, stages, share)
+        unsure = _only_outliers(subject, median) or _may_be_chance(subject, stages, share)
         status = "inconclusive" if unsure else "fail"
     result = TapResult(
         **named,  # type: ignore[arg-type]
